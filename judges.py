@@ -1,0 +1,62 @@
+"""Name the class of a generated photo. Judges score results and take no part in training."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data import Frozen, read_images
+from hierarchy import imagenet_classes
+from pretrained import Classifier
+from sample import to_pil
+from trials import Trials
+
+JUDGES = {"base": "google/vit-base-patch16-224", "large": "timm/vit_large_patch16_224.augreg_in21k_ft_in1k"}
+
+
+class ImageNetJudge:
+    """A published classifier's first choice among all 1,000 classes."""
+
+    def __init__(self, name: str, trials: Trials, frozen: Frozen):
+        self.name, self.trials, self.frozen = JUDGES.get(name, name), trials, frozen
+        self.classifier = Classifier(self.name).to(frozen.device)
+
+    def pictures(self, pictures: Tensor) -> list[str]:
+        wnids = list(imagenet_classes().values())
+        return [wnids[i] for i in self.classifier(pictures.to(self.frozen.device)).argmax(1).tolist()]
+
+    def queries(self, rows: list[int]) -> list[str]:
+        """Real queries, at the size of generated pictures: the best that a generator could score."""
+        return self.pictures(self.trials.queries.pictures(rows, self.frozen.config.image_size))
+
+
+class NearestMeanJudge:
+    """For a user's own classes: the one whose held-out photos have the nearest mean feature."""
+
+    name = "the nearest class mean of the encoder's features"
+
+    def __init__(self, trials: Trials, frozen: Frozen):
+        self.trials, self.frozen, self.classes = trials, frozen, list(trials.photos.classes)
+        self.sums = torch.stack([trials.photos.features[rows].sum(0) for rows in trials.photos.classes.values()])
+        self.labels = trials.photos.files.labels()
+
+    def nearest(self, feature: Tensor, sums: Tensor) -> str:
+        return self.classes[int(F.cosine_similarity(feature[None], sums).argmax())]
+
+    def pictures(self, pictures: Tensor) -> list[str]:
+        resized = read_images(map(to_pil, pictures), self.frozen.config.encoder_size).to(self.frozen.device)
+        return [self.nearest(feature, self.sums) for feature in self.frozen.encoder.encode(resized).cpu()]
+
+    def queries(self, rows: list[int]) -> list[str]:
+        found = []
+        for row, feature in zip(rows, self.trials.queries.features[rows], strict=True):
+            sums = self.sums.clone()
+            if self.trials.queries is self.trials.photos:  # a photo may not vote for itself
+                sums[self.classes.index(self.labels[row])] -= feature
+            found.append(self.nearest(feature, sums))
+        return found
+
+
+def make_judge(name: str, trials: Trials, frozen: Frozen) -> ImageNetJudge | NearestMeanJudge:
+    """The classifier if it knows every class of the tree, and otherwise the class means."""
+    known = set(trials.tree.classes) <= set(imagenet_classes().values())
+    return ImageNetJudge(name, trials, frozen) if known else NearestMeanJudge(trials, frozen)

@@ -1,0 +1,53 @@
+"""The optimisers and their schedule: Adam, and for the small presets Muon on the hidden matrices."""
+
+import torch
+from torch import Tensor, nn
+
+from model import Config
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Push every singular value of a stack of wide matrices close to 1, by Newton-Schulz steps."""
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum whose step moves a matrix equally far along all its singular directions (Jordan et al., 2024).
+
+    torch.optim.Muon works in bf16, which most CPUs only emulate. This one takes a group of same-shaped matrices
+    in one fp32 product.
+    """
+
+    MOMENTUM = 0.9
+
+    def __init__(self, matrices: list[nn.Parameter], lr: float):
+        shapes = sorted({matrix.shape for matrix in matrices})
+        super().__init__([{"params": [m for m in matrices if m.shape == shape]} for shape in shapes], {"lr": lr})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            grads = torch.stack([matrix.grad for matrix in group["params"]])
+            state = self.state[group["params"][0]]
+            state["momentum"] = grads + self.MOMENTUM * state.get("momentum", 0)
+            ahead = grads + self.MOMENTUM * state["momentum"]  # Nesterov
+            _, rows, columns = ahead.shape
+            steps = orthogonalise(ahead.mT).mT if rows > columns else orthogonalise(ahead)
+            for matrix, step in zip(group["params"], steps, strict=True):
+                matrix.sub_(step, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+
+
+def make_optimizers(model: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
+    hidden = {name: p for name, p in model.named_parameters() if config.muon_lr and p.ndim == 2 and min(p.shape) >= 32}
+    rest = [p for name, p in model.named_parameters() if name not in hidden]
+    adam = torch.optim.Adam(rest, config.lr, betas=(0.9, 0.99), fused=True)
+    return [adam, Muon(list(hidden.values()), config.muon_lr)] if hidden else [adam]
+
+
+def schedule(step: int, config: Config) -> float:
+    """The share of the full learning rate: it rises, holds, and over the last `decay` of the run falls."""
+    return min((step + 1) / max(config.warmup, 1), 1, (config.steps - step) / max(config.decay * config.steps, 1))

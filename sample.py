@@ -1,0 +1,169 @@
+"""Draw pictures that keep a query's value of the concept that a few examples show.
+
+python sample.py --ckpt runs/toy/ckpt.pt --context A.png B.png C.png --query Q.png --out samples
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
+from torch import Tensor
+
+from data import Frozen, Images, Picture, read_images
+from layouts import list_images
+from model import VICIS, load
+from runtime import at_least, autocast, flags, pick_device, run
+
+
+class Gallery:
+    """The decoder of preset `retrieval`: a generated feature is shown as the real photo nearest to it."""
+
+    def __init__(self, images: Images, frozen: Frozen, rows: np.ndarray | None = None):
+        self.images, self.rows = images, images.rows if rows is None else rows
+        self.latents = F.normalize(frozen.autoencoder(images.features[self.rows]), dim=1)
+
+    def nearest(self, latents: Tensor, barred: Sequence[Sequence[int]]) -> list[int]:
+        """A row for each latent, but none of its `barred` ones: finding the query again would be no answer."""
+        similarity = latents.flatten(1).cpu() @ self.latents.T
+        for i, rows in enumerate(barred):
+            similarity[i, np.isin(self.rows, rows)] = -torch.inf
+        if similarity.amax(1).isinf().any():
+            raise ValueError(f"The gallery {self.images.files.root} holds only the inputs: add other photos.")
+        return self.rows[similarity.argmax(1).numpy()].tolist()
+
+
+class Sampler:
+    """A trained model with its frozen networks. Pictures are PIL images or paths."""
+
+    def __init__(self, model: Any, frozen: Frozen, gallery: Gallery | None = None):
+        self.model, self.frozen, self.gallery, self.config = model, frozen, gallery, frozen.config
+
+    @classmethod
+    def load(cls, ckpt: str | Path, gallery: str | Path | None = None, device: str = "auto", cache: str = "cache") -> "Sampler":
+        sampler = cls.of(load(ckpt), VICIS, pick_device(device))
+        if gallery and not sampler.frozen.retrieves:
+            raise ValueError(f"{ckpt} draws its own pictures: leave out --gallery, which serves preset `retrieval`.")
+        if gallery:
+            sampler.gallery = Gallery(Images(list_images(Path(gallery)), sampler.frozen, cache), sampler.frozen)
+        return sampler
+
+    @classmethod
+    def of(cls, stored: dict[str, Any], kind: Any, device: torch.device) -> "Sampler":
+        model = kind(stored["config"])
+        model.load_state_dict(stored["weights"])
+        return cls(model.to(device), Frozen(stored["config"], device, stored["fitted"]))
+
+    def latents(self, context: Tensor, query: Tensor, samples: int, guidance: float, seed: int) -> Tensor:
+        """Latents (B * samples, C, H, W) for B sets, as `Frozen.context` takes them, and B query features."""
+        shape, device = (len(query), samples, *self.config.latent_shape), self.frozen.device
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device)
+        with autocast(device):
+            queries = query.to(device)[:, None].expand(-1, samples, -1)
+            return self.model.generate(self.frozen.context(context), queries, noise, guidance).flatten(0, 1)
+
+    def decode(self, latents: Tensor, barred: Sequence[int] = ()) -> Tensor:
+        if not self.frozen.retrieves:
+            return self.frozen.autoencoder.decode(latents).cpu()
+        if self.gallery is None:
+            raise ValueError("Preset `retrieval` shows real photos: pass --gallery with a folder to find them in.")
+        return self.gallery.images.pictures(self.gallery.nearest(latents, [barred] * len(latents)), self.config.image_size)
+
+    def inputs(self, context: Sequence[Picture], queries: Sequence[Picture]) -> tuple[Tensor, Tensor]:
+        if len(context) < 2:
+            raise ValueError("One picture cannot show a concept: give at least two as the context.")
+        size = self.config.encoder_size
+        return read_images(context, size)[None], self.frozen.encoder.encode(read_images(queries, size).to(self.frozen.device))
+
+    def generate(
+        self, context: Sequence[Picture], query: Picture, samples: int = 8, guidance: float | None = None, seed: int = 0
+    ) -> list[Image.Image]:
+        guidance = self.config.guidance if guidance is None else guidance
+        latents = self.latents(*self.inputs(context, [query]), samples, guidance, seed)
+        barred: list[int] = []
+        if self.gallery:  # the inputs, and copies of them, have a gallery photo's very feature
+            given = F.normalize(self.frozen.autoencoder(self.inputs(context, [*context, query])[1].cpu()), dim=1)
+            barred = self.gallery.rows[((self.gallery.latents @ given.T).amax(1) > 0.9999).numpy()].tolist()
+        return [to_pil(picture) for picture in self.decode(latents, barred)]
+
+    @torch.no_grad()
+    def coordinates(self, context: Sequence[Picture], pictures: Sequence[Picture]) -> np.ndarray:
+        """Eq. 1: where each picture lies in the space of the context's concept (pictures, K)."""
+        examples, features = self.inputs(context, pictures)
+        directions = self.model.set_learner(self.frozen.context(examples))[0]
+        return (self.model.query_map(features) @ directions.T).cpu().numpy()
+
+    def grid(self, rows: Sequence[tuple[str, Sequence[Image.Image], Image.Image, Sequence[Image.Image]]]) -> Image.Image:
+        """A labelled sheet, from a (title, context, query, results) for each row."""
+        results = "retrieval: nearest real photos" if self.frozen.retrieves else "samples"
+        return sheet(["context", "query", results], [(title, [c, [q], r]) for title, c, q, r in rows])
+
+    def show(self, pictures: Sequence[Picture]) -> list[Image.Image]:
+        return [to_pil(picture) for picture in read_images(pictures, self.config.image_size)]
+
+
+def to_pil(picture: Tensor) -> Image.Image:
+    return Image.fromarray(picture.permute(1, 2, 0).cpu().numpy())
+
+
+def sheet(headings: Sequence[str], rows: Sequence[tuple[str, Sequence[Sequence[Image.Image]]]]) -> Image.Image:
+    """Rows of pictures, each with a title on its left and one group of pictures under every heading."""
+    font, side = ImageFont.load_default(16), rows[0][1][0][0].width
+    side *= -(-72 // side)  # small pictures are enlarged by a whole factor
+    edges = [16 + int(max(font.getlength(title) for title, _ in rows))]
+    for i, heading in enumerate(headings):
+        longest = max(len(groups[i]) for _, groups in rows)
+        edges.append(edges[-1] + max(longest * (side + 4), int(font.getlength(heading))) + 16)
+    canvas = Image.new("RGB", (edges[-1] - 12, 32 + len(rows) * (side + 4)), "white")
+    pen = ImageDraw.Draw(canvas)
+    for heading, left in zip(headings, edges, strict=False):
+        pen.text((left, 5), heading, "black", font)
+    for y, (title, groups) in enumerate(rows):
+        top = 28 + y * (side + 4)
+        pen.text((8, top + side // 2 - 10), title, "black", font)
+        for group, left in zip(groups, edges, strict=False):
+            for x, picture in enumerate(group):
+                canvas.paste(picture.resize((side, side), Image.Resampling.NEAREST), (left + x * (side + 4), top))
+    return canvas
+
+
+def main() -> None:
+    parser = flags(__doc__)
+    parser.add_argument("--ckpt", required=True, help="a checkpoint of train.py")
+    parser.add_argument("--context", type=Path, nargs="+", required=True, help="the examples: files, or a folder")
+    parser.add_argument("--query", type=Path, required=True, help="the picture whose value of the concept is kept")
+    parser.add_argument("--samples", type=at_least(1), default=8, help="pictures to draw")
+    parser.add_argument("--guidance", type=float, help="higher is more faithful, less varied (default: the preset's)")
+    parser.add_argument("--seed", type=at_least(0), default=0, help="another seed gives other pictures")
+    parser.add_argument("--gallery", type=Path, help="for preset `retrieval`: the folder of photos to choose from")
+    parser.add_argument("--out", type=Path, default="samples", help="folder for grid.png and 0.png, 1.png, ...")
+    args = parser.parse_args()
+
+    context: list[Path] = []
+    for path in args.context:
+        context += list_images(path) if path.is_dir() else [path]
+    if len(context) > 64:
+        raise ValueError(f"--context names {len(context)} pictures, and models train on 2 to 7: choose a few.")
+    read_images([*context, args.query], 8)  # a bad file is refused before a large model loads
+    outputs = [args.out / f"{name}.png" for name in [*range(args.samples), "grid"]]
+    inputs = {path.resolve() for path in [*context, args.query]}
+    for path in outputs:  # only what an earlier call drew may be replaced
+        if path.exists() and (path.resolve() in inputs or b"Software\0nanoVICIS" not in path.read_bytes()):
+            raise ValueError(f"Sampling would overwrite {path}: choose another --out.")
+
+    sampler = Sampler.load(args.ckpt, args.gallery, args.device, args.cache)
+    pictures = sampler.generate(context, args.query, args.samples, args.guidance, args.seed)
+    grid = sampler.grid([("", sampler.show(context), sampler.show([args.query])[0], pictures)])
+    args.out.mkdir(parents=True, exist_ok=True)
+    (mark := PngInfo()).add_text("Software", "nanoVICIS")
+    for picture, path in zip([*pictures, grid], outputs, strict=True):
+        picture.save(path, pnginfo=mark)
+    print(f"Wrote {len(pictures)} {'retrieved photos' if args.gallery else 'samples'} and {outputs[-1]}")
+
+
+if __name__ == "__main__":
+    run(main, "lower --samples")
