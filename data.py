@@ -242,7 +242,10 @@ class Batches:
 
     def batch(self, step: int, indices: list[int]) -> Batch:
         config, size, generator = self.config, self.set_size(step), torch.Generator()
-        noise, chance = torch.empty(len(indices), config.pairs, *config.latent_shape), torch.empty(len(indices), 2, config.pairs)
+        noise, chance = (
+            torch.empty(len(indices), config.pairs, *config.latent_shape),
+            torch.empty(len(indices), 2, config.pairs),
+        )
         episodes = []
         for i, index in enumerate(indices):
             rng = random.Random(f"{config.seed} {step} {index}")

@@ -60,7 +60,9 @@ def score_toy(
 
         def work(start: int) -> list[Scores]:
             meant, sets, rows = zip(*episodes[start : start + 10], strict=True)
-            latents = sampler.latents(images.context(sets), images.features[rows], samples, scale, rng_seed(seed, start))
+            latents = sampler.latents(
+                images.context(sets), images.features[rows], samples, scale, rng_seed(seed, start)
+            )
             found = judge(sampler.decode(latents)).reshape(len(rows), samples, -1)
             return list(map(toy_episode_scores, meant, [toy.labels[row] for row in rows], found))
 
@@ -78,7 +80,9 @@ def score_toy(
             report.rows[f"{name}, the paper"] = dict(zip(("accuracy", "entropy"), PAPER_TOY[name], strict=True))
         for size in range(2, 8) if by_size else ():
             report.rows[f"{name}, sets of {size}"] = with_intervals(toy_scores, play(concepts, size, 100))
-    report.notes.append("Accuracy is in %; by chance it is 13.85 for one concept and 1.87 for two. Entropy is at most 2.01.")
+    report.notes.append(
+        "Accuracy is in %; by chance it is 13.85 for one concept and 1.87 for two. Entropy is at most 2.01."
+    )
     return report
 
 
@@ -106,7 +110,9 @@ def score_photos(sampler: Sampler, trials: Trials, args: argparse.Namespace) -> 
 
     def play(name: str, episodes: list[Trial], answer: Callable[[list[Trial], int], list[str]]) -> Results:
         starts = list(range(0, len(episodes), chunk))
-        answers = share_out(lambda start: answer(episodes[start : start + chunk], rng_seed(args.seed, start)), starts, name)
+        answers = share_out(
+            lambda start: answer(episodes[start : start + chunk], rng_seed(args.seed, start)), starts, name
+        )
         results: Results = {}
         for episode, found in zip(episodes, (found for part in answers for found in part), strict=True):
             results.setdefault(episode.task, []).append(found)
@@ -124,7 +130,11 @@ def score_photos(sampler: Sampler, trials: Trials, args: argparse.Namespace) -> 
         similarity = queries.features[[episode.query for episode in episodes]] @ features.T
         rng, found = random.Random(seed), []
         for episode, order in zip(episodes, similarity.argsort(dim=1, descending=True), strict=True):
-            near = [row for row in trials.photos.rows[order[: trials.episodes + 8].numpy()] if row not in trials.barred(episode)]
+            near = [
+                row
+                for row in trials.photos.rows[order[: trials.episodes + 8].numpy()]
+                if row not in trials.barred(episode)
+            ]
             found.append(labels[rng.choice(near[: trials.episodes])])
         return found
 
@@ -132,7 +142,9 @@ def score_photos(sampler: Sampler, trials: Trials, args: argparse.Namespace) -> 
         return classify.queries([episode.query for episode in episodes]) if classify else [e.task[1] for e in episodes]
 
     ours, episodes = "VICIS, retrieval" if retrieves else "VICIS", trials.draw()
-    report = Report(f"{trials}, guidance {guidance:g}; judge: {classify.name if classify else 'the labels of the retrieved photos'}")
+    report = Report(
+        f"{trials}, guidance {guidance:g}; judge: {classify.name if classify else 'the labels of the retrieved photos'}"
+    )
     score_results(report, ours, tree, play(ours, episodes, vicis), groups=True)
     if wrong := trials.draw(wrong_context=True):
         score_results(report, "wrong context", tree, play("wrong context", wrong, vicis))
@@ -150,7 +162,9 @@ def score_photos(sampler: Sampler, trials: Trials, args: argparse.Namespace) -> 
     papers = hashlib.sha256(ascii(trials.tasks).encode()).hexdigest()[:16] == PAPER_TASKS
     if papers and classify and classify.name == JUDGES["large"] and not (args.context_data or args.query_data):
         if figures := PAPER_PHOTOS.get((args.set_size, args.noise)):
-            report.rows["the paper"] = dict(zip(("per_concept", "per_instantiation", "diversity"), figures, strict=True))
+            report.rows["the paper"] = dict(
+                zip(("per_concept", "per_instantiation", "diversity"), figures, strict=True)
+            )
     return report
 
 
@@ -161,7 +175,9 @@ def score_predictions(predictions: Path, tree_file: Path) -> Report:
     score_results(report, "predictions", tree, results, groups=True)
     expected = {task for concept in {concept for concept, _ in results} for task in tasks(tree, concept)}
     if absent := expected - set(results):
-        report.notes.append(f"{len(absent)} task(s) below these concepts have no row and are not scored, such as {min(absent)}.")
+        report.notes.append(
+            f"{len(absent)} task(s) below these concepts have no row and are not scored, such as {min(absent)}."
+        )
     return report
 
 
@@ -191,12 +207,14 @@ def main(kind: Any = VICIS) -> None:
     args = parser.parse_args()
     if bool(args.ckpt) == bool(args.predictions and args.hierarchy) or (args.ckpt and args.predictions):
         raise ValueError("Give either --ckpt, or --predictions with --hierarchy.")
-    if args.json and args.json.resolve() in [path.resolve() for path in (args.ckpt, args.predictions, args.hierarchy) if path]:
+    if args.json and args.json.resolve() in [
+        path.resolve() for path in (args.ckpt, args.predictions, args.hierarchy) if path
+    ]:
         raise ValueError(f"--json would overwrite the input {args.json}: choose another name.")
     if args.predictions:
         report = score_predictions(args.predictions, args.hierarchy)
     else:
-        stored = load(args.ckpt, kind)
+        stored = load(args.ckpt, kind.__name__)
         sampler = Sampler.of(stored, kind, pick_device(args.device))
         data = args.data or Path(stored["data"])
         if stored["dataset"] != "toy":

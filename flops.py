@@ -22,11 +22,15 @@ def step_flops(config: Config, set_size: int) -> float:
 
     patches = (config.encoder_size // 14) ** 2
     tokens = set_size * (patches if config.patch_tokens else 1)
-    learner = blocks(tokens + config.directions, config.set_width, config.set_depth) + tokens * adapter(config.set_width)
+    learner = blocks(tokens + config.directions, config.set_width, config.set_depth) + tokens * adapter(
+        config.set_width
+    )
     # DINOv2 has 24 blocks if it is large and 12 if not; it adds a CLS token and four registers.
     encoder = set_size * blocks(patches + 5, config.feature_dim, 24 if config.feature_dim >= 1024 else 12)
     width, depth, lone = config.width, config.depth, config.latent_size <= 2
-    generator = 22 * depth * width**2 if lone else blocks((config.latent_size // 2) ** 2, width, depth) + 12 * depth * width**2
+    generator = (
+        22 * depth * width**2 if lone else blocks((config.latent_size // 2) ** 2, width, depth) + 12 * depth * width**2
+    )
     generator += 2 * width * (3 * width + min(256, width) + config.direction_dim)  # time, condition, last modulation
     generator += 4 * width * config.latent_channels * config.latent_size**2  # in and out
     pair = generator + adapter(config.direction_dim)

@@ -139,7 +139,9 @@ def wordnet() -> Any:
         corpus.ensure_loaded()
     except LookupError:
         if not nltk.download("wordnet", quiet=True):
-            raise OSError("Cannot download WordNet: connect once, point NLTK_DATA at it, or pass --hierarchy.") from None
+            raise OSError(
+                "Cannot download WordNet: connect once, point NLTK_DATA at it, or pass --hierarchy."
+            ) from None
     return corpus
 
 

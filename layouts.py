@@ -1,9 +1,9 @@
 """Which images a folder holds, and of which class. Every folder layout enters through `list_images`.
 
-    train/<class>/**, val/<class>/**       ImageNet, or nested folders with their own split
-    ILSVRC/Data/CLS-LOC/{train,val}        Kaggle's ImageNet, labelled by LOC_val_solution.csv
-    train/<wnid>/images, val/images        Tiny ImageNet, labelled by val/val_annotations.txt
-    <class>/**                             no split: a fixed fifth is held out for validation
+train/<class>/**, val/<class>/**       ImageNet, or nested folders with their own split
+ILSVRC/Data/CLS-LOC/{train,val}        Kaggle's ImageNet, labelled by LOC_val_solution.csv
+train/<wnid>/images, val/images        Tiny ImageNet, labelled by val/val_annotations.txt
+<class>/**                             no split: a fixed fifth is held out for validation
 """
 
 import hashlib
@@ -117,7 +117,9 @@ def list_images(root: Path, split: str | None = None, nested: bool = True, hold_
         hold_out = hold_out and not validation
         if split == "val" and validation:
             base /= validation
-            table = {} if any(re.fullmatch(r"n\d{8}", name) for name in entries(base)[0]) else validation_labels(root, base)
+            table = (
+                {} if any(re.fullmatch(r"n\d{8}", name) for name in entries(base)[0]) else validation_labels(root, base)
+            )
         elif "train" in top:
             base /= "train"
         else:

@@ -43,7 +43,9 @@ def photo_scores(tree: Tree, results: Results, only: Collection[Task] | None = N
 
         def right(task: Task, value: str = value) -> tuple[list[int], int]:
             """How often each class under the query's value came out, and of how many results."""
-            return [n for leaf, n in counts[task].items() if leaf in tree.parent and value in tree.path(leaf)], len(results[task])
+            return [n for leaf, n in counts[task].items() if leaf in tree.parent and value in tree.path(leaf)], len(
+                results[task]
+            )
 
         hits, total = right((concept, query))
         accuracies[concept].append(100 * sum(hits) / total)
@@ -71,7 +73,9 @@ def toy_episode_scores(concept: tuple[int, ...], query: tuple[int, ...], samples
 
 def toy_scores(results: Results) -> Scores:
     """The mean over episodes of `toy_episode_scores`."""
-    return {key: mean(episode[key] for group in results.values() for episode in group) for key in ("accuracy", "entropy")}
+    return {
+        key: mean(episode[key] for group in results.values() for episode in group) for key in ("accuracy", "entropy")
+    }
 
 
 def with_intervals(score: Callable[[Results], Scores], results: Results, draws: int = 100) -> Scores:
@@ -83,7 +87,8 @@ def with_intervals(score: Callable[[Results], Scores], results: Results, draws: 
     if all(len(group) < 2 for group in results.values()):
         return scores
     redrawn = [
-        score({task: rng.choices(group, k=max(1, len(group) - 1)) for task, group in results.items()}) for _ in range(draws)
+        score({task: rng.choices(group, k=max(1, len(group) - 1)) for task, group in results.items()})
+        for _ in range(draws)
     ]
     return scores | {f"{key}_ci": 1.96 * float(np.std([again[key] for again in redrawn])) for key in scores}
 
@@ -111,7 +116,9 @@ class Report:
         return "\n".join([self.title, *lines, *self.notes])
 
     def save(self, path: Path) -> None:
-        rows = {name: {k: None if math.isnan(v) else v for k, v in scores.items()} for name, scores in self.rows.items()}
+        rows = {
+            name: {k: None if math.isnan(v) else v for k, v in scores.items()} for name, scores in self.rows.items()
+        }
         path.parent.mkdir(parents=True, exist_ok=True)
         contents = {**next(iter(rows.values())), "title": self.title, "rows": rows, "notes": self.notes}
         path.write_text(json.dumps(contents, indent=2) + "\n")

@@ -71,13 +71,13 @@ class Config:
 # fmt: off
 LAPTOP = Config(  # what the CPU presets share; each departure from the paper is listed in docs/method.md
     encoder="facebook/dinov2-with-registers-small", encoder_size=112, feature_dim=384, patch_tokens=False,
-    set_width=64, set_depth=3, direction_dim=64, adapter_width=128, head_dim=16, max_set_size=7,
+    set_width=64, set_depth=2, direction_dim=64, adapter_width=128, head_dim=16, max_set_size=7,
     lr=3e-3, muon_lr=0.02, warmup=30, decay=0.5, noisy_times=True, guidance=2.0, eval_guidance=2.0, flow_steps=20,
 )
 PRESETS = {
     "toy": replace(
         LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, feature_dim=16,
-        latent_channels=16, latent_size=1, fit_steps=2000, width=96, depth=2, steps=4000, sets=96, pairs=6),
+        latent_channels=16, latent_size=1, fit_steps=2000, width=64, depth=2, steps=4000, sets=48, pairs=12),
     "retrieval": replace(
         LAPTOP, autoencoder="pca", image_size=128, latent_channels=64, latent_size=1,
         width=128, depth=2, steps=3000, sets=64, pairs=8),
@@ -173,12 +173,15 @@ class SetLearner(nn.Module):
     def __init__(self, config: Config):
         super().__init__()
         width = config.set_width
-        self.embed = Adapter(config.feature_dim, config.adapter_width, width)
+        self.centred = not config.patch_tokens
+        self.embed = Adapter(config.feature_dim * (1 + self.centred), config.adapter_width, width)
         self.slots = nn.Parameter(0.02 * torch.randn(config.directions, width))  # one token a direction
         self.blocks = nn.Sequential(*(Block(width, width // config.head_dim) for _ in range(config.set_depth)))
         self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, config.direction_dim))
 
     def forward(self, context: Tensor) -> Tensor:
+        if self.centred:  # Departure: a lone token also shows how it differs from its set's mean
+            context = torch.cat([context, context - context.mean(1, keepdim=True)], dim=-1)
         tokens = self.embed(context.flatten(1, 2))  # nothing marks an image's index, so order cannot matter
         x = self.blocks(torch.cat([self.slots.expand(len(tokens), -1, -1), tokens], dim=1))
         return F.normalize(self.out(x[:, : len(self.slots)]), dim=-1)
@@ -289,8 +292,8 @@ def save(path: Path, contents: dict[str, Any]) -> None:
         raise OSError(f"Cannot write {path}: free some disk space; any earlier checkpoint is intact.") from error
 
 
-def load(path: str | Path, kind: type[nn.Module] = VICIS) -> dict[str, Any]:
-    """Read a checkpoint of a `kind` of model. Only tensors and plain values load, so it cannot run code."""
+def load(path: str | Path, kind: str | None = "VICIS") -> dict[str, Any]:
+    """Read a checkpoint of this `kind` of model. Only tensors and plain values load, so it cannot run code."""
     if not Path(path).is_file():
         raise ValueError(f"{path} is not a file: give the ckpt.pt that train.py wrote.")
     try:
@@ -300,6 +303,6 @@ def load(path: str | Path, kind: type[nn.Module] = VICIS) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged or no nanoVICIS checkpoint: give one that train.py wrote.") from error
     if version > FORMAT:
         raise ValueError(f"{path} has checkpoint format {version}: update nanoVICIS, which reads up to {FORMAT}.")
-    if stored_kind != kind.__name__:
+    if kind and stored_kind != kind:
         raise ValueError(f"{path} holds a {stored_kind} model: open it with the script that trained it.")
     return {**contents, "config": Config(**contents["config"])}

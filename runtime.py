@@ -148,7 +148,9 @@ def ignore_signals(_worker: int) -> None:
 def prefetched(batches: Any, steps: range, workers: int, device: torch.device) -> Iterator[Iterator[Any]]:
     """batches[step] for each step, made ahead of time by workers that outlive a signal to the whole job."""
     pin = device.type == "cuda"
-    stream = iter(DataLoader(batches, None, sampler=steps, num_workers=workers, pin_memory=pin, worker_init_fn=ignore_signals))
+    stream = iter(
+        DataLoader(batches, None, sampler=steps, num_workers=workers, pin_memory=pin, worker_init_fn=ignore_signals)
+    )
     try:
         yield stream
     finally:

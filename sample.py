@@ -44,7 +44,9 @@ class Sampler:
         self.model, self.frozen, self.gallery, self.config = model, frozen, gallery, frozen.config
 
     @classmethod
-    def load(cls, ckpt: str | Path, gallery: str | Path | None = None, device: str = "auto", cache: str = "cache") -> "Sampler":
+    def load(
+        cls, ckpt: str | Path, gallery: str | Path | None = None, device: str = "auto", cache: str = "cache"
+    ) -> "Sampler":
         sampler = cls.of(load(ckpt), VICIS, pick_device(device))
         if gallery and not sampler.frozen.retrieves:
             raise ValueError(f"{ckpt} draws its own pictures: leave out --gallery, which serves preset `retrieval`.")
@@ -71,13 +73,17 @@ class Sampler:
             return self.frozen.autoencoder.decode(latents).cpu()
         if self.gallery is None:
             raise ValueError("Preset `retrieval` shows real photos: pass --gallery with a folder to find them in.")
-        return self.gallery.images.pictures(self.gallery.nearest(latents, [barred] * len(latents)), self.config.image_size)
+        return self.gallery.images.pictures(
+            self.gallery.nearest(latents, [barred] * len(latents)), self.config.image_size
+        )
 
     def inputs(self, context: Sequence[Picture], queries: Sequence[Picture]) -> tuple[Tensor, Tensor]:
         if len(context) < 2:
             raise ValueError("One picture cannot show a concept: give at least two as the context.")
         size = self.config.encoder_size
-        return read_images(context, size)[None], self.frozen.encoder.encode(read_images(queries, size).to(self.frozen.device))
+        return read_images(context, size)[None], self.frozen.encoder.encode(
+            read_images(queries, size).to(self.frozen.device)
+        )
 
     def generate(
         self, context: Sequence[Picture], query: Picture, samples: int = 8, guidance: float | None = None, seed: int = 0
@@ -97,7 +103,9 @@ class Sampler:
         directions = self.model.set_learner(self.frozen.context(examples))[0]
         return (self.model.query_map(features) @ directions.T).cpu().numpy()
 
-    def grid(self, rows: Sequence[tuple[str, Sequence[Image.Image], Image.Image, Sequence[Image.Image]]]) -> Image.Image:
+    def grid(
+        self, rows: Sequence[tuple[str, Sequence[Image.Image], Image.Image, Sequence[Image.Image]]]
+    ) -> Image.Image:
         """A labelled sheet, from a (title, context, query, results) for each row."""
         results = "retrieval: nearest real photos" if self.frozen.retrieves else "samples"
         return sheet(["context", "query", results], [(title, [c, [q], r]) for title, c, q, r in rows])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from model import PRESETS, Config, load
-from runtime import WORLD, at_least, flags, on_first_rank, say
+from runtime import WORLD, at_least, flags, on_first_rank, pick_device, say
 
 DEFAULT_PRESETS = {"toy": "toy", "imagenet": "L", "folder": "retrieval"}
 NAMES = [field.name for field in fields(Config)]
@@ -74,8 +74,9 @@ def check(config: Config) -> None:
             raise ValueError(f"{rule}.")
 
 
-def settle(args: argparse.Namespace, kind: Any) -> tuple[Config, dict[str, Any]]:
+def settle(args: argparse.Namespace, kind: str) -> tuple[Config, dict[str, Any]]:
     """The run's settings, and the checkpoint that it starts from, if any. Fills in the defaults of `args`."""
+    args.device = pick_device(args.device)
     args.out = args.out or Path("runs", args.dataset)
     ckpt = args.out / "ckpt.pt"
     resuming = on_first_rank(ckpt.exists)
@@ -95,7 +96,9 @@ def settle(args: argparse.Namespace, kind: Any) -> tuple[Config, dict[str, Any]]
     config = replace(stored.get("config", PRESETS[args.model]), **given)
     if stored:
         fixed = [name for name in NAMES if name != "steps"] if resuming else ARCHITECTURE
-        pairs = {"model": (stored["preset"], args.model), "dataset": (stored["dataset"] if resuming else args.dataset, args.dataset)}
+        pairs = {"model": (stored["preset"], args.model)}
+        if resuming:
+            pairs["dataset"] = stored["dataset"], args.dataset
         pairs |= {name: (getattr(stored["config"], name), getattr(config, name)) for name in fixed}
         if changes := [f"{flag(name)} {old} (not {new})" for name, (old, new) in pairs.items() if old != new]:
             raise ValueError(f"{source} was trained with {', '.join(changes)}: keep that, or start a new run.")
@@ -104,5 +107,9 @@ def settle(args: argparse.Namespace, kind: Any) -> tuple[Config, dict[str, Any]]
         raise ValueError(f"{ckpt} is already at step {done}: raise --steps.")
     args.data = args.data or Path(stored["data"] if resuming else f"data/{args.dataset}")
     args.micro_sets = args.micro_sets or (5 if config.patch_tokens else config.sets)
+    args.save_every = args.save_every or max(500, config.steps // 50)
+    cuda = args.device.type == "cuda"
+    args.compile = cuda if args.compile is None else args.compile
+    args.workers = 8 * cuda if args.workers is None else args.workers
     args.out.mkdir(parents=True, exist_ok=True)
     return config, stored

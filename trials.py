@@ -35,22 +35,30 @@ class Trials:
             return Images(on_first_rank(lambda: list_images(folder, "val", self.nested, hold_out)), frozen, args.cache)
 
         self.photos = read(args.data or Path(stored["data"]), hold_out=True)
-        self.context, self.queries = (read(other, False) if other else self.photos for other in (args.context_data, args.query_data))
+        self.context, self.queries = (
+            read(other, False) if other else self.photos for other in (args.context_data, args.query_data)
+        )
         self.tree = hierarchy.Tree(stored["tree"])
         if args.hierarchy:
             known = {*self.tree.classes, *self.photos.classes}
             self.tree = hierarchy.from_json(args.hierarchy, known).restrict(known)
         top = args.subtree or ("animal.n.01" if "animal.n.01" in self.tree.children else None)
         if top and top not in self.tree.children:
-            raise ValueError(f"{top} is not a concept of the tree: choose --subtree from {', '.join(self.tree.children)}.")
+            raise ValueError(
+                f"{top} is not a concept of the tree: choose --subtree from {', '.join(self.tree.children)}."
+            )
 
         self.sets = self.context_sets()
         everything = tasks(self.tree, top)
         # A class with one validation photo cannot give both a context image and another one as the query.
         fewest = 2 if self.queries is self.context else 1
-        self.tasks = [(c, q) for c, q in everything if c in self.sets.concepts and len(self.queries.classes.get(q, ())) >= fewest]
+        self.tasks = [
+            (c, q) for c, q in everything if c in self.sets.concepts and len(self.queries.classes.get(q, ())) >= fewest
+        ]
         if not self.tasks:
-            raise ValueError(f"No concept has both context and query images in {self.queries.files.root}: add validation photos.")
+            raise ValueError(
+                f"No concept has both context and query images in {self.queries.files.root}: add validation photos."
+            )
         if len(self.tasks) < len(everything):
             say(f"Scoring {len(self.tasks)} of {len(everything)} tasks: the others lack context or query images.")
 
@@ -69,18 +77,24 @@ class Trials:
                 classes[f"{path[-1]} itself"] = classes[path[-1]]
                 path.append(f"{path[-1]} itself")
         sets = TreeEpisodes(hierarchy.from_paths(paths), classes, spare=1)
-        sets.concepts = [c for c, children in sets.tree.children.items() if len(children) > 1 and c in self.tree.children]
+        sets.concepts = [
+            c for c, children in sets.tree.children.items() if len(children) > 1 and c in self.tree.children
+        ]
         return sets
 
     def draw(self, wrong_context: bool = False, random_query: bool = False) -> list[Trial]:
         """Each task's episodes. A control changes one thing in them and leaves the rest as it was."""
         trials, same = [], self.queries is self.context
-        unrelated = {c: sorted(set(self.tree.unrelated(c)) & set(self.sets.concepts)) for c in {c for c, _ in self.tasks}}
+        unrelated = {
+            c: sorted(set(self.tree.unrelated(c)) & set(self.sets.concepts)) for c in {c for c, _ in self.tasks}
+        }
         for concept, leaf in self.tasks:
             for episode in range(self.episodes if unrelated[concept] or not wrong_context else 0):
                 rng = random.Random(ascii([self.seed, concept, leaf, episode]))
                 context = self.sets.context(rng, concept, self.set_size)
-                query = rng.choice([row for row in self.queries.classes[leaf].tolist() if not (same and row in context)])
+                query = rng.choice(
+                    [row for row in self.queries.classes[leaf].tolist() if not (same and row in context)]
+                )
                 if wrong_context:
                     context = self.sets.context(rng, rng.choice(unrelated[concept]), self.set_size)
                 for place in rng.sample(range(self.set_size), self.noise):
@@ -96,7 +110,9 @@ class Trials:
 
     def __str__(self) -> str:
         concepts, noise = len({concept for concept, _ in self.tasks}), f" with {self.noise} random" * bool(self.noise)
-        return f"{concepts} concepts, {len(self.tasks)} tasks x {self.episodes} episodes, sets of {self.set_size}{noise}"
+        return (
+            f"{concepts} concepts, {len(self.tasks)} tasks x {self.episodes} episodes, sets of {self.set_size}{noise}"
+        )
 
 
 def read_predictions(path: Path, tree: hierarchy.Tree) -> Results:
@@ -123,8 +139,14 @@ def read_predictions(path: Path, tree: hierarchy.Tree) -> Results:
             raise ValueError(f"{path}, line {number}, has {len(row)} cell(s) under {len(header)} headings: correct it.")
         concept, query, predicted = (hierarchy.class_id(row[header.index(column)], tree.leaves) for column in COLUMNS)
         if concept not in tree.children or query not in tree.leaves[concept]:
-            raise ValueError(f"{path}, line {number}: the hierarchy has no class {query!r} under {concept!r}; correct one.")
-        if predicted and not hierarchy.is_wnid(predicted) and (predicted not in tree.parent or predicted in tree.children):
+            raise ValueError(
+                f"{path}, line {number}: the hierarchy has no class {query!r} under {concept!r}; correct one."
+            )
+        if (
+            predicted
+            and not hierarchy.is_wnid(predicted)
+            and (predicted not in tree.parent or predicted in tree.children)
+        ):
             raise ValueError(f"{path}, line {number}: {predicted!r} is no class; give one, or leave the cell empty.")
         results.setdefault((concept, query), []).append(predicted)
     if not results:

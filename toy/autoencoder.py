@@ -15,7 +15,7 @@ from model import mlp
 from toy.make_shapes import CELL
 
 PIXELS = 3 * CELL**2  # numbers in one cell
-KL_WEIGHT = 0.004
+KL_WEIGHT = 0.001
 
 
 def to_cells(images: Tensor) -> Tensor:

@@ -42,7 +42,9 @@ class ToyEpisodes:
         """Training pictures that agree on `concept` and, so that the set means one thing, on nothing else."""
         while True:
             rows = rng.sample(self.alike[concept][rng.choice(self.training)], size)
-            if sum(len(set(values)) == 1 for values in zip(*map(self.labels.__getitem__, rows), strict=True)) == len(concept):
+            if sum(len(set(values)) == 1 for values in zip(*map(self.labels.__getitem__, rows), strict=True)) == len(
+                concept
+            ):
                 return rows
 
     def draw(self, rng: random.Random, size: int, pairs: int) -> tuple[list[int], list[int], list[int]]:
@@ -57,6 +59,6 @@ class ToyEpisodes:
         return context, queries, targets
 
     def showcase(self, rng: random.Random, size: int) -> list[tuple[str, list[int], int]]:
-        """One large, unseen query under each attribute."""
+        """One large, held-out query under each attribute."""
         query = rng.choice([row for row in self.held_out if self.labels[row][1] == 6])
         return [(title(concept), self.context(rng, concept, size), query) for concept in ONE]
