@@ -1,77 +1,26 @@
-"""From image files to training batches: read the pixels, run the frozen networks once, draw the episodes.
+"""From image files to training batches: run the frozen networks once, then draw the episodes.
 
 Labels choose which images meet in an episode. They go no further: a batch holds pixels and what was made of them.
 """
 
-import os
 import random
-import warnings
 from collections.abc import Collection, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from cache import Table, cached
 from hierarchy import Tree
+from images import read_images, read_readable
 from layouts import Files
 from model import CONDITION_DROPOUT, Batch, Config
 from pretrained import VAE, DINOv2
 from runtime import RANK, WORLD, say
 from toy.autoencoder import Autoencoder
-
-Picture = str | Path | Image.Image
-FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF"]
-MAX_PIXELS = 120_000_000
-warnings.filterwarnings("ignore", module="PIL")  # of broken EXIF data, and of sizes that we judge ourselves
-
-
-def read_image(source: Picture, size: int) -> Tensor:
-    """The central square of a picture as a viewer shows it: upright, RGB, on white. uint8 (3, size, size)."""
-    try:
-        image = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        if image is not source:
-            image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster at a fraction of its size
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = ImageOps.fit(image.convert("RGB"), (size, size), Image.Resampling.BICUBIC)
-    except Image.DecompressionBombError as error:
-        raise ValueError(f"{source} has more than {MAX_PIXELS // 10**6} megapixels: scale it down.") from error
-    except Image.UnidentifiedImageError as error:
-        raise ValueError(f"{source} is not a {', '.join(FORMATS)} image: save it as JPEG or PNG.") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise ValueError(f"Cannot read {source} ({cause}): check the path, or replace the file.") from error
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
-
-
-def read_images(sources: Iterable[Picture], size: int) -> Tensor:
-    return torch.stack([read_image(source, size) for source in sources])
-
-
-def read_readable(files: Files, rows: Sequence[int], size: int) -> tuple[Tensor, dict[int, str]]:
-    """As `read_images`, but an unreadable file becomes a black picture and a complaint, by its place in `rows`."""
-    images, complaints = torch.zeros(len(rows), 3, size, size, dtype=torch.uint8), {}
-
-    def read(i: int) -> None:
-        try:
-            images[i] = read_image(files[rows[i]], size)
-        except ValueError as error:
-            complaints[i] = str(error)
-
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-        list(threads.map(read, range(len(rows))))
-    return images, complaints
 
 
 class PCA(nn.Module):
@@ -242,10 +191,8 @@ class Batches:
 
     def batch(self, step: int, indices: list[int]) -> Batch:
         config, size, generator = self.config, self.set_size(step), torch.Generator()
-        noise, chance = (
-            torch.empty(len(indices), config.pairs, *config.latent_shape),
-            torch.empty(len(indices), 2, config.pairs),
-        )
+        noise = torch.empty(len(indices), config.pairs, *config.latent_shape)
+        chance = torch.empty(len(indices), 2, config.pairs)
         episodes = []
         for i, index in enumerate(indices):
             rng = random.Random(f"{config.seed} {step} {index}")

@@ -18,13 +18,14 @@ import hierarchy
 from data import Images
 from judges import JUDGES, make_judge
 from layouts import list_images
-from metrics import Report, Results, Scores, photo_scores, tasks, toy_episode_scores, toy_scores, with_intervals
+from metrics import Report, Results, Scores, mean, photo_scores, tasks, toy_episode_scores, toy_scores, with_intervals
 from model import VICIS, load
+from predictions import read_predictions
 from runtime import at_least, flags, on_first_rank, pick_device, run, say, share_out
 from sample import Gallery, Sampler
 from toy.episodes import ONE, TWO, Concept, ToyEpisodes, title
 from toy.judge import judge
-from trials import Trial, Trials, read_predictions
+from trials import Trial, Trials
 
 PAPER_TOY = {"one concept": (90.96, 1.88), "two concepts": (90.57, 1.77)}  # Tab. A
 PAPER_PHOTOS = {  # (set size, random images in the set) -> Tab. 2 and 3
@@ -45,49 +46,40 @@ def score_toy(
     set_size: int = 5,
     guidance: float | None = None,
     seed: int = 0,
-    queries: int = 100,
     by_size: bool = False,
 ) -> Report:
     """App. A: held-out queries, 100 samples each."""
     scale = sampler.config.eval_guidance if guidance is None else guidance
 
-    def play(concepts: list[Concept], size: int, samples: int, wrong: bool = False) -> Results:
+    def play(concepts: list[Concept], size: int, wrong: bool = False) -> Results:
         rng, episodes = random.Random(seed), []
-        for i, query in enumerate(rng.sample(toy.held_out, queries)):
+        for i, query in enumerate(rng.sample(toy.held_out, 100)):
             concept = concepts[i % len(concepts)]
             shown = rng.choice([c for c in concepts if not set(c) & set(concept)]) if wrong else concept
             episodes.append((concept, toy.context(rng, shown, size), query))
 
         def work(start: int) -> list[Scores]:
             meant, sets, rows = zip(*episodes[start : start + 10], strict=True)
-            latents = sampler.latents(
-                images.context(sets), images.features[rows], samples, scale, rng_seed(seed, start)
-            )
-            found = judge(sampler.decode(latents)).reshape(len(rows), samples, -1)
+            latents = sampler.latents(images.context(sets), images.features[rows], 100, scale, 1000 * seed + start)
+            found = judge(sampler.decode(latents)).reshape(len(rows), 100, -1)
             return list(map(toy_episode_scores, meant, [toy.labels[row] for row in rows], found))
 
-        scores = [episode for part in share_out(work, list(range(0, queries, 10)), "scoring") for episode in part]
+        scores = [episode for part in share_out(work, list(range(0, 100, 10)), "scoring") for episode in part]
         return {concept: scores[i :: len(concepts)] for i, concept in enumerate(concepts)}
 
-    report = Report(f"Toy: {queries} held-out queries x 100 samples, sets of {set_size}, guidance {scale:g}")
+    report = Report(f"Toy: 100 held-out queries x 100 samples, sets of {set_size}, guidance {scale:g}")
     for name, concepts in ("one concept", ONE), ("two concepts", TWO):
-        results = play(concepts, set_size, 100)
+        results = play(concepts, set_size)
         report.rows[name] = with_intervals(toy_scores, results)
         for concept in concepts:
             report.rows[f"  {title(concept)}"] = with_intervals(toy_scores, {concept: results[concept]})
-        report.rows[f"{name}, wrong context"] = with_intervals(toy_scores, play(concepts, set_size, 100, wrong=True))
-        if (set_size, queries) == (5, 100):
+        report.rows[f"{name}, wrong context"] = with_intervals(toy_scores, play(concepts, set_size, wrong=True))
+        if set_size == 5:
             report.rows[f"{name}, the paper"] = dict(zip(("accuracy", "entropy"), PAPER_TOY[name], strict=True))
         for size in range(2, 8) if by_size else ():
-            report.rows[f"{name}, sets of {size}"] = with_intervals(toy_scores, play(concepts, size, 100))
-    report.notes.append(
-        "Accuracy is in %; by chance it is 13.85 for one concept and 1.87 for two. Entropy is at most 2.01."
-    )
+            report.rows[f"{name}, sets of {size}"] = with_intervals(toy_scores, play(concepts, size))
+    report.notes.append("Chance is 13.85% for one concept and 1.87% for two. Entropy is at most 2.01.")
     return report
-
-
-def rng_seed(seed: int, start: int) -> int:
-    return random.Random(f"{seed} {start}").getrandbits(63)
 
 
 def score_results(report: Report, name: str, tree: hierarchy.Tree, results: Results, groups: bool = False) -> None:
@@ -100,71 +92,54 @@ def score_results(report: Report, name: str, tree: hierarchy.Tree, results: Resu
                 report.rows[f"  {group}"] = with_intervals(partial(photo_scores, tree), part)
 
 
-def score_photos(sampler: Sampler, trials: Trials, args: argparse.Namespace) -> Report:
+def score_photos(sampler: Sampler, trials: Trials, judge_name: str) -> Report:
     """Sec. 4.2.2: each episode has its own context, its own query and one result."""
-    config, tree, queries = sampler.config, trials.tree, trials.queries
-    guidance = config.eval_guidance if args.guidance is None else args.guidance
-    retrieves, chunk = sampler.frozen.retrieves, 256 if sampler.frozen.retrieves else 16
-    gallery, labels = Gallery(trials.photos, sampler.frozen) if retrieves else None, trials.photos.files.labels()
-    classify = None if retrieves else make_judge(args.judge, trials, sampler.frozen)
+    photos, labels = trials.photos, trials.photos.files.labels()
+    gallery = Gallery(photos, sampler.frozen) if sampler.frozen.retrieves else None
+    classify = make_judge(judge_name, trials, sampler.frozen)
 
-    def play(name: str, episodes: list[Trial], answer: Callable[[list[Trial], int], list[str]]) -> Results:
-        starts = list(range(0, len(episodes), chunk))
-        answers = share_out(
-            lambda start: answer(episodes[start : start + chunk], rng_seed(args.seed, start)), starts, name
-        )
-        results: Results = {}
-        for episode, found in zip(episodes, (found for part in answers for found in part), strict=True):
-            results.setdefault(episode.task, []).append(found)
-        return results
+    def vicis(episodes: list[Trial]) -> list[str]:
+        latents = trials.latents(sampler, episodes)
+        if gallery:
+            return [labels[row] for row in gallery.nearest(latents, list(map(trials.barred, episodes)))]
+        return classify.pictures(sampler.decode(latents))
 
-    def vicis(episodes: list[Trial], seed: int) -> list[str]:
-        context = trials.context.context([episode.context for episode in episodes])
-        latents = sampler.latents(context, queries.features[[episode.query for episode in episodes]], 1, guidance, seed)
-        if classify:
-            return classify.pictures(sampler.decode(latents))
-        return [labels[row] for row in gallery.nearest(latents, [trials.barred(episode) for episode in episodes])]
-
-    def neighbours(episodes: list[Trial], seed: int) -> list[str]:
-        """One of the query's nearest photos by raw feature, as many as it has episodes; the context plays no part."""
-        similarity = queries.features[[episode.query for episode in episodes]] @ features.T
-        rng, found = random.Random(seed), []
-        for episode, order in zip(episodes, similarity.argsort(dim=1, descending=True), strict=True):
-            near = [
-                row
-                for row in trials.photos.rows[order[: trials.episodes + 8].numpy()]
-                if row not in trials.barred(episode)
-            ]
-            found.append(labels[rng.choice(near[: trials.episodes])])
+    def neighbours(episodes: list[Trial]) -> list[str]:
+        """One of the query's 20 nearest photos by raw feature. The context plays no part."""
+        queries, found = trials.queries.features[[episode.query for episode in episodes]], []
+        order = (queries @ F.normalize(photos.features[photos.rows], dim=1).T).argsort(descending=True)
+        for episode, rows in zip(episodes, photos.rows[order[:, :30].numpy()].tolist(), strict=True):
+            near = [row for row in rows if row not in trials.barred(episode)][:20]
+            found.append(labels[random.Random(episode.seed).choice(near)])
         return found
 
-    def copy(episodes: list[Trial], _seed: int) -> list[str]:
-        return classify.queries([episode.query for episode in episodes]) if classify else [e.task[1] for e in episodes]
+    def copy(episodes: list[Trial]) -> list[str]:
+        return [e.task[1] for e in episodes] if gallery else classify.queries([e.query for e in episodes])
 
-    ours, episodes = "VICIS, retrieval" if retrieves else "VICIS", trials.draw()
-    report = Report(
-        f"{trials}, guidance {guidance:g}; judge: {classify.name if classify else 'the labels of the retrieved photos'}"
-    )
-    score_results(report, ours, tree, play(ours, episodes, vicis), groups=True)
-    if wrong := trials.draw(wrong_context=True):
-        score_results(report, "wrong context", tree, play("wrong context", wrong, vicis))
+    def row(name: str, episodes: list[Trial], answer: Callable[[list[Trial]], list[str]]) -> Results:
+        results = trials.play(name, episodes, answer)
+        score_results(report, name, trials.tree, results, groups=not report.rows)
+        return results
+
+    judged_by = "the labels of the retrieved photos" if gallery else classify.name
+    report = Report(f"{trials}, guidance {trials.guidance:g}; judge: {judged_by}")
+    episodes, wrong = trials.draw(), trials.draw(wrong_context=True)
+    row("VICIS, retrieval" if gallery else type(sampler.model).__name__, episodes, vicis)
+    if wrong:
+        row("wrong context", wrong, vicis)
     if len(wrong) < len(episodes):
         report.notes.append("The wrong-context control leaves out concepts that lie above or below all others.")
-    if retrieves:
-        features = F.normalize(trials.photos.features[trials.photos.rows], dim=1)
-        score_results(report, "random query", tree, play("random query", trials.draw(random_query=True), vicis))
-        score_results(report, "raw DINOv2 neighbours", tree, play("neighbours", episodes, neighbours))
-    copies = play("copy the query", episodes, copy)
-    score_results(report, "copy the query", tree, copies)
-    if classify:
-        right = [found == query for (_, query), group in copies.items() for found in group]
-        report.notes.append(f"The judge names the class of {100 * sum(right) / len(right):.1f}% of the real queries.")
-    papers = hashlib.sha256(ascii(trials.tasks).encode()).hexdigest()[:16] == PAPER_TASKS
-    if papers and classify and classify.name == JUDGES["large"] and not (args.context_data or args.query_data):
-        if figures := PAPER_PHOTOS.get((args.set_size, args.noise)):
-            report.rows["the paper"] = dict(
-                zip(("per_concept", "per_instantiation", "diversity"), figures, strict=True)
-            )
+    if gallery:
+        row("random query", trials.draw(random_query=True), vicis)
+        row("raw DINOv2 neighbours", episodes, neighbours)
+    copies = row("copy the query", episodes, copy)
+    if not gallery:
+        ceiling = mean(100 * (found == query) for (_, query), group in copies.items() for found in group)
+        report.notes.append(f"The judge names the class of {ceiling:.1f}% of the real queries.")
+    papers_setting = judged_by == JUDGES["large"] and trials.context is trials.queries is photos
+    papers_tasks = hashlib.sha256(ascii(trials.tasks).encode()).hexdigest()[:16] == PAPER_TASKS
+    if papers_setting and papers_tasks and (figures := PAPER_PHOTOS.get((trials.set_size, trials.noise))):
+        report.rows["the paper"] = dict(zip(("per_concept", "per_instantiation", "diversity"), figures, strict=True))
     return report
 
 
@@ -175,9 +150,7 @@ def score_predictions(predictions: Path, tree_file: Path) -> Report:
     score_results(report, "predictions", tree, results, groups=True)
     expected = {task for concept in {concept for concept, _ in results} for task in tasks(tree, concept)}
     if absent := expected - set(results):
-        report.notes.append(
-            f"{len(absent)} task(s) below these concepts have no row and are not scored, such as {min(absent)}."
-        )
+        report.notes.append(f"{len(absent)} task(s) have no row and are not scored, such as {min(absent)}.")
     return report
 
 
@@ -185,6 +158,7 @@ def eval_flags(description: str | None) -> argparse.ArgumentParser:
     parser = flags(description)
     add = parser.add_argument
     add("--ckpt", type=Path, help="the checkpoint to score")
+    add("--predictions", type=Path, help="score this CSV of concept,query,predicted, and no checkpoint")
     add("--json", type=Path, help="also save the table here")
     add("--data", type=Path, help="the images (default: those that the checkpoint was trained on)")
     add("--hierarchy", type=Path, help="a JSON concept tree (default: the checkpoint's)")
@@ -201,15 +175,11 @@ def eval_flags(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def main(kind: Any = VICIS) -> None:
-    parser = eval_flags(__doc__)
-    parser.add_argument("--predictions", type=Path, help="score this CSV of concept,query,predicted, not a checkpoint")
-    args = parser.parse_args()
-    if bool(args.ckpt) == bool(args.predictions and args.hierarchy) or (args.ckpt and args.predictions):
+def main(args: argparse.Namespace, kind: Any = VICIS) -> None:
+    if not (args.hierarchy and not args.ckpt if args.predictions else args.ckpt):
         raise ValueError("Give either --ckpt, or --predictions with --hierarchy.")
-    if args.json and args.json.resolve() in [
-        path.resolve() for path in (args.ckpt, args.predictions, args.hierarchy) if path
-    ]:
+    inputs = [path.resolve() for path in (args.ckpt, args.predictions, args.hierarchy) if path]
+    if args.json and args.json.resolve() in inputs:
         raise ValueError(f"--json would overwrite the input {args.json}: choose another name.")
     if args.predictions:
         report = score_predictions(args.predictions, args.hierarchy)
@@ -218,17 +188,17 @@ def main(kind: Any = VICIS) -> None:
         sampler = Sampler.of(stored, kind, pick_device(args.device))
         data = args.data or Path(stored["data"])
         if stored["dataset"] != "toy":
-            report = score_photos(sampler, Trials(stored, sampler.frozen, args), args)
+            report = score_photos(sampler, Trials(stored, sampler.frozen, args), args.judge)
         elif args.noise or args.context_data or args.query_data or args.subtree or args.episodes or args.hierarchy:
             raise ValueError(f"{args.ckpt} was trained on the toy: leave out the flags that serve photos.")
         else:
             images = Images(on_first_rank(lambda: list_images(data)), sampler.frozen, args.cache)
             toy = ToyEpisodes(data, images.files)
-            report = score_toy(sampler, images, toy, args.set_size, args.guidance, args.seed, by_size=True)
+            report = score_toy(sampler, images, toy, args.set_size, args.guidance, args.seed, by_size=kind is VICIS)
     say(str(report))
     if args.json:
         on_first_rank(lambda: report.save(args.json))
 
 
 if __name__ == "__main__":
-    run(main, "pass --device cpu")
+    run(lambda: main(eval_flags(__doc__).parse_args()), "pass --device cpu")

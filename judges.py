@@ -1,13 +1,15 @@
 """Name the class of a generated photo. Judges score results and take no part in training."""
 
+from functools import cached_property
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data import Frozen, read_images
+from data import Frozen
 from hierarchy import imagenet_classes
+from images import read_images, to_pil
 from pretrained import Classifier
-from sample import to_pil
 from trials import Trials
 
 JUDGES = {"base": "google/vit-base-patch16-224", "large": "timm/vit_large_patch16_224.augreg_in21k_ft_in1k"}
@@ -18,7 +20,10 @@ class ImageNetJudge:
 
     def __init__(self, name: str, trials: Trials, frozen: Frozen):
         self.name, self.trials, self.frozen = JUDGES.get(name, name), trials, frozen
-        self.classifier = Classifier(self.name).to(frozen.device)
+
+    @cached_property
+    def classifier(self) -> Classifier:
+        return Classifier(self.name).to(self.frozen.device)
 
     def pictures(self, pictures: Tensor) -> list[str]:
         wnids = list(imagenet_classes().values())
@@ -43,7 +48,7 @@ class NearestMeanJudge:
         return self.classes[int(F.cosine_similarity(feature[None], sums).argmax())]
 
     def pictures(self, pictures: Tensor) -> list[str]:
-        resized = read_images(map(to_pil, pictures), self.frozen.config.encoder_size).to(self.frozen.device)
+        resized = read_images(to_pil(pictures), self.frozen.config.encoder_size).to(self.frozen.device)
         return [self.nearest(feature, self.sums) for feature in self.frozen.encoder.encode(resized).cpu()]
 
     def queries(self, rows: list[int]) -> list[str]:

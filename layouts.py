@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hierarchy import is_wnid
 from runtime import say
 
 CLUTTER = re.compile(r"^\.|^__MACOSX$|^@eaDir$|^Icon\r$|\.(txt|md|csv|json|xml|xmp|aae|db|ini|tar|zip)$", re.I)
@@ -117,9 +118,8 @@ def list_images(root: Path, split: str | None = None, nested: bool = True, hold_
         hold_out = hold_out and not validation
         if split == "val" and validation:
             base /= validation
-            table = (
-                {} if any(re.fullmatch(r"n\d{8}", name) for name in entries(base)[0]) else validation_labels(root, base)
-            )
+            sorted_already = any(map(is_wnid, entries(base)[0]))
+            table = {} if sorted_already else validation_labels(root, base)
         elif "train" in top:
             base /= "train"
         else:

@@ -4,7 +4,7 @@ import json
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -24,8 +24,8 @@ def mean(values: Iterable[float]) -> float:
     return fmean(values) if values else math.nan
 
 
-def entropy(counts: Iterable[int], total: int) -> float:
-    return sum(n / total * math.log(total / n) for n in counts)
+def entropy(shares: Iterable[float]) -> float:
+    return sum(p * math.log(1 / p) for p in shares)
 
 
 def tasks(tree: Tree, top: str | None = None) -> list[Task]:
@@ -34,24 +34,22 @@ def tasks(tree: Tree, top: str | None = None) -> list[Task]:
     return [(concept, leaf) for concept in concepts for leaf in tree.leaves[concept]]
 
 
-def photo_scores(tree: Tree, results: Results, only: Collection[Task] | None = None) -> Scores:
-    """Sec. 4.2.2, from the class of each result. `only` narrows the averages to some of the tasks."""
-    counts = {task: Counter(predicted) for task, predicted in results.items()}
+def photo_scores(tree: Tree, results: Results) -> Scores:
+    """Sec. 4.2.2, from the class of each result."""
+
+    def shares(task: Task, value: str) -> list[float]:
+        """Each class under `value`, as a share of all the task's results, right or wrong."""
+        counts = Counter(results[task])
+        return [n / len(results[task]) for leaf, n in counts.items() if value in tree.path(leaf)]
+
     accuracies, broad, narrow = defaultdict(list), [], []
-    for concept, query in results if only is None else only:
+    for concept, query in results:
         value = tree.instantiation(concept, query)
-
-        def right(task: Task, value: str = value) -> tuple[list[int], int]:
-            """How often each class under the query's value came out, and of how many results."""
-            return [n for leaf, n in counts[task].items() if leaf in tree.parent and value in tree.path(leaf)], len(
-                results[task]
-            )
-
-        hits, total = right((concept, query))
-        accuracies[concept].append(100 * sum(hits) / total)
+        right = shares((concept, query), value)
+        accuracies[concept].append(100 * sum(right))
         if (value, query) in results:  # the same query under the next, narrower concept
-            broad.append(entropy(hits, total))  # Eq. 5; the shares are of all results, right or wrong
-            narrow.append(entropy(*right((value, query))))
+            broad.append(entropy(right))  # Eq. 5
+            narrow.append(entropy(shares((value, query), value)))
     return {
         "per_concept": mean(map(mean, accuracies.values())),
         "per_instantiation": mean(a for values in accuracies.values() for a in values),
@@ -64,18 +62,17 @@ def photo_scores(tree: Tree, results: Results, only: Collection[Task] | None = N
 def toy_episode_scores(concept: tuple[int, ...], query: tuple[int, ...], samples: np.ndarray) -> Scores:
     """App. A, from the judged labels (samples, 4). Accuracy is strict; entropy is over the attributes left free."""
     clean = samples[samples[:, 0] >= 0]
-    free = [clean[:, a].tolist() for a in range(len(query)) if a not in concept]
+    free = [Counter(clean[:, a].tolist()) for a in range(len(query)) if a not in concept]
     return {
         "accuracy": 100 * float((samples == query)[:, concept].all(1).mean()),
-        "entropy": mean(entropy(Counter(values).values(), len(values)) for values in free),
+        "entropy": mean(entropy(n / len(clean) for n in counts.values()) for counts in free),
     }
 
 
 def toy_scores(results: Results) -> Scores:
     """The mean over episodes of `toy_episode_scores`."""
-    return {
-        key: mean(episode[key] for group in results.values() for episode in group) for key in ("accuracy", "entropy")
-    }
+    episodes = [episode for group in results.values() for episode in group]
+    return {key: mean(episode[key] for episode in episodes) for key in episodes[0]}
 
 
 def with_intervals(score: Callable[[Results], Scores], results: Results, draws: int = 100) -> Scores:
@@ -116,9 +113,7 @@ class Report:
         return "\n".join([self.title, *lines, *self.notes])
 
     def save(self, path: Path) -> None:
-        rows = {
-            name: {k: None if math.isnan(v) else v for k, v in scores.items()} for name, scores in self.rows.items()
-        }
+        rows = {name: {k: None if math.isnan(v) else v for k, v in row.items()} for name, row in self.rows.items()}
         path.parent.mkdir(parents=True, exist_ok=True)
         contents = {**next(iter(rows.values())), "title": self.title, "rows": rows, "notes": self.notes}
         path.write_text(json.dumps(contents, indent=2) + "\n")

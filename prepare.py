@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 import hierarchy
-from data import Frozen, Images, TreeEpisodes, read_readable
+from data import Frozen, Images, TreeEpisodes
 from hierarchy import Tree
+from images import read_readable
 from layouts import FEWEST, Files, list_images
 from model import Config
 from runtime import on_first_rank, say

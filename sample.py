@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
-from data import Frozen, Images, Picture, read_images
+from data import Frozen, Images
+from images import Picture, read_images, sheet, to_pil
 from layouts import list_images
 from model import VICIS, load
 from runtime import at_least, autocast, flags, pick_device, run
@@ -25,7 +26,13 @@ class Gallery:
 
     def __init__(self, images: Images, frozen: Frozen, rows: np.ndarray | None = None):
         self.images, self.rows = images, images.rows if rows is None else rows
-        self.latents = F.normalize(frozen.autoencoder(images.features[self.rows]), dim=1)
+        self.pca = frozen.autoencoder
+        self.latents = F.normalize(self.pca(images.features[self.rows]), dim=1)
+
+    def copies(self, features: Tensor) -> list[int]:
+        """The rows of the photos that have these very features, whatever their files are called."""
+        similarity = self.latents @ F.normalize(self.pca(features.cpu()), dim=1).T
+        return self.rows[(similarity.amax(1) > 0.9999).numpy()].tolist()
 
     def nearest(self, latents: Tensor, barred: Sequence[Sequence[int]]) -> list[int]:
         """A row for each latent, but none of its `barred` ones: finding the query again would be no answer."""
@@ -60,8 +67,9 @@ class Sampler:
         model.load_state_dict(stored["weights"])
         return cls(model.to(device), Frozen(stored["config"], device, stored["fitted"]))
 
-    def latents(self, context: Tensor, query: Tensor, samples: int, guidance: float, seed: int) -> Tensor:
+    def latents(self, context: Tensor, query: Tensor, samples: int, guidance: float | None, seed: int) -> Tensor:
         """Latents (B * samples, C, H, W) for B sets, as `Frozen.context` takes them, and B query features."""
+        guidance = self.config.guidance if guidance is None else guidance
         shape, device = (len(query), samples, *self.config.latent_shape), self.frozen.device
         noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device)
         with autocast(device):
@@ -73,70 +81,38 @@ class Sampler:
             return self.frozen.autoencoder.decode(latents).cpu()
         if self.gallery is None:
             raise ValueError("Preset `retrieval` shows real photos: pass --gallery with a folder to find them in.")
-        return self.gallery.images.pictures(
-            self.gallery.nearest(latents, [barred] * len(latents)), self.config.image_size
-        )
+        rows = self.gallery.nearest(latents, [barred] * len(latents))
+        return self.gallery.images.pictures(rows, self.config.image_size)
 
-    def inputs(self, context: Sequence[Picture], queries: Sequence[Picture]) -> tuple[Tensor, Tensor]:
+    def examples(self, context: Sequence[Picture]) -> Tensor:
         if len(context) < 2:
             raise ValueError("One picture cannot show a concept: give at least two as the context.")
-        size = self.config.encoder_size
-        return read_images(context, size)[None], self.frozen.encoder.encode(
-            read_images(queries, size).to(self.frozen.device)
-        )
+        return read_images(context, self.config.encoder_size)[None]
+
+    def features(self, pictures: Sequence[Picture]) -> Tensor:
+        return self.frozen.encoder.encode(read_images(pictures, self.config.encoder_size).to(self.frozen.device))
 
     def generate(
         self, context: Sequence[Picture], query: Picture, samples: int = 8, guidance: float | None = None, seed: int = 0
     ) -> list[Image.Image]:
-        guidance = self.config.guidance if guidance is None else guidance
-        latents = self.latents(*self.inputs(context, [query]), samples, guidance, seed)
-        barred: list[int] = []
-        if self.gallery:  # the inputs, and copies of them, have a gallery photo's very feature
-            given = F.normalize(self.frozen.autoencoder(self.inputs(context, [*context, query])[1].cpu()), dim=1)
-            barred = self.gallery.rows[((self.gallery.latents @ given.T).amax(1) > 0.9999).numpy()].tolist()
-        return [to_pil(picture) for picture in self.decode(latents, barred)]
+        latents = self.latents(self.examples(context), self.features([query]), samples, guidance, seed)
+        barred = self.gallery.copies(self.features([*context, query])) if self.gallery else []
+        return to_pil(self.decode(latents, barred))
 
     @torch.no_grad()
     def coordinates(self, context: Sequence[Picture], pictures: Sequence[Picture]) -> np.ndarray:
         """Eq. 1: where each picture lies in the space of the context's concept (pictures, K)."""
-        examples, features = self.inputs(context, pictures)
-        directions = self.model.set_learner(self.frozen.context(examples))[0]
-        return (self.model.query_map(features) @ directions.T).cpu().numpy()
+        directions = self.model.set_learner(self.frozen.context(self.examples(context)))[0]
+        return (self.model.query_map(self.features(pictures)) @ directions.T).cpu().numpy()
 
-    def grid(
-        self, rows: Sequence[tuple[str, Sequence[Image.Image], Image.Image, Sequence[Image.Image]]]
-    ) -> Image.Image:
+    def grid(self, rows: Sequence[tuple[str, Sequence[Picture], Picture, Sequence[Picture]]]) -> Image.Image:
         """A labelled sheet, from a (title, context, query, results) for each row."""
-        results = "retrieval: nearest real photos" if self.frozen.retrieves else "samples"
-        return sheet(["context", "query", results], [(title, [c, [q], r]) for title, c, q, r in rows])
 
-    def show(self, pictures: Sequence[Picture]) -> list[Image.Image]:
-        return [to_pil(picture) for picture in read_images(pictures, self.config.image_size)]
+        def show(*groups: Sequence[Picture]) -> list[list[Image.Image]]:
+            return [to_pil(read_images(group, self.config.image_size)) for group in groups]
 
-
-def to_pil(picture: Tensor) -> Image.Image:
-    return Image.fromarray(picture.permute(1, 2, 0).cpu().numpy())
-
-
-def sheet(headings: Sequence[str], rows: Sequence[tuple[str, Sequence[Sequence[Image.Image]]]]) -> Image.Image:
-    """Rows of pictures, each with a title on its left and one group of pictures under every heading."""
-    font, side = ImageFont.load_default(16), rows[0][1][0][0].width
-    side *= -(-72 // side)  # small pictures are enlarged by a whole factor
-    edges = [16 + int(max(font.getlength(title) for title, _ in rows))]
-    for i, heading in enumerate(headings):
-        longest = max(len(groups[i]) for _, groups in rows)
-        edges.append(edges[-1] + max(longest * (side + 4), int(font.getlength(heading))) + 16)
-    canvas = Image.new("RGB", (edges[-1] - 12, 32 + len(rows) * (side + 4)), "white")
-    pen = ImageDraw.Draw(canvas)
-    for heading, left in zip(headings, edges, strict=False):
-        pen.text((left, 5), heading, "black", font)
-    for y, (title, groups) in enumerate(rows):
-        top = 28 + y * (side + 4)
-        pen.text((8, top + side // 2 - 10), title, "black", font)
-        for group, left in zip(groups, edges, strict=False):
-            for x, picture in enumerate(group):
-                canvas.paste(picture.resize((side, side), Image.Resampling.NEAREST), (left + x * (side + 4), top))
-    return canvas
+        headings = ["context", "query", "retrieval: nearest real photos" if self.frozen.retrieves else "samples"]
+        return sheet(headings, [(title, show(context, [query], results)) for title, context, query, results in rows])
 
 
 def main() -> None:
@@ -165,7 +141,7 @@ def main() -> None:
 
     sampler = Sampler.load(args.ckpt, args.gallery, args.device, args.cache)
     pictures = sampler.generate(context, args.query, args.samples, args.guidance, args.seed)
-    grid = sampler.grid([("", sampler.show(context), sampler.show([args.query])[0], pictures)])
+    grid = sampler.grid([("", context, args.query, pictures)])
     args.out.mkdir(parents=True, exist_ok=True)
     (mark := PngInfo()).add_text("Software", "nanoVICIS")
     for picture, path in zip([*pictures, grid], outputs, strict=True):

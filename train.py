@@ -22,14 +22,16 @@ from torch.nn.parallel import DistributedDataParallel
 from data import Batches, Episodes, Frozen, Images
 from eval import score_toy
 from flops import peak_flops, step_flops
+from images import to_pil
 from model import VICIS, Batch, Block, save
 from optim import make_optimizers, schedule
 from prepare import describe, prepare, some_rows
 from runtime import WORLD, autocast, deferred_signals, gather, on_first_rank, prefetched, progress, run, say
-from sample import Gallery, Sampler, to_pil
+from sample import Gallery, Sampler
 from settings import settle, training_flags
 
 LOG_EVERY = 50
+MEMORY_ADVICE = "lower --micro-sets or add --recompute, neither of which changes the result"
 
 
 class Objective(nn.Module):
@@ -119,7 +121,7 @@ def train(
             asked = time.perf_counter()
             pieces = next(stream)
             waited += time.perf_counter() - asked
-            flops += step_flops(config, pieces[0]["context"].shape[1])
+            flops += step_flops(config, pieces[0]["context"].shape[1]) if type(model) is VICIS else torch.nan
             for optimizer in optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = optimizer.defaults["lr"] * schedule(step, config)
@@ -151,20 +153,17 @@ def draw_preview(sampler: Sampler, images: Images, episodes: Episodes, samples: 
     """The same few episodes each time, as context | query | samples."""
     rows = []
     for seed, (title, context, query) in enumerate(episodes.showcase(random.Random(0), 4) if samples else []):
-        latents = sampler.latents(
-            images.context([context]), images.features[[query]], samples, sampler.config.guidance, seed
-        )
-        *examples, shown = sampler.show([images.files[row] for row in [*context, query]])
-        rows.append((title, examples, shown, [to_pil(picture) for picture in sampler.decode(latents, [query])]))
+        latents = sampler.latents(images.context([context]), images.features[[query]], samples, None, seed)
+        results = to_pil(sampler.decode(latents, [*context, query]))
+        rows.append((title, [images.files[row] for row in context], images.files[query], results))
     if rows:
         sampler.grid(rows).save(path)
 
 
-def main(kind: type[nn.Module] = VICIS) -> None:
-    args = training_flags(__doc__).parse_args()
+def main(args: argparse.Namespace, kind: Any = VICIS, source: type[Batches] = Batches) -> None:
     config, stored = settle(args, kind.__name__)
     frozen, images, episodes, tree = prepare(args, config, stored)
-    batches = Batches(config, episodes, images, frozen.latents(images, args.cache), args.micro_sets)
+    batches = source(config, episodes, images, frozen.latents(images, args.cache), args.micro_sets)
 
     torch.manual_seed(config.seed)
     model = kind(config).to(frozen.device)
@@ -178,4 +177,4 @@ def main(kind: type[nn.Module] = VICIS) -> None:
 
 
 if __name__ == "__main__":
-    run(main, "lower --micro-sets or add --recompute, neither of which changes the result")
+    run(lambda: main(training_flags(__doc__).parse_args()), MEMORY_ADVICE)

@@ -1,25 +1,27 @@
-"""The episodes on which photos are scored, drawn from the validation split; or a CSV of another method's results."""
+"""The episodes on which photos are scored, drawn from the validation split."""
 
 import argparse
-import csv
-import gzip
 import random
+from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 import hierarchy
 from data import Frozen, Images, TreeEpisodes
 from layouts import list_images
 from metrics import Results, Task, tasks
-from runtime import on_first_rank, say
-
-COLUMNS = ["concept", "query", "predicted"]
+from runtime import on_first_rank, say, share_out
+from sample import Sampler
 
 
 class Trial(NamedTuple):
     task: Task
     context: list[int]  # rows of Trials.context
     query: int  # a row of Trials.queries
+    seed: int
 
 
 class Trials:
@@ -27,6 +29,8 @@ class Trials:
         """`stored` is the checkpoint, and `args` are the flags of eval.py."""
         self.nested = stored["dataset"] == "folder"
         self.set_size, self.noise, self.seed = args.set_size, args.noise, args.seed
+        self.guidance = frozen.config.eval_guidance if args.guidance is None else args.guidance
+        self.chunk = 256 if frozen.retrieves else 16  # episodes that are answered together
         self.episodes = args.episodes or (100 if frozen.config.patch_tokens else 20 if frozen.retrieves else 2)
         if self.noise >= self.set_size:
             raise ValueError("--noise would replace the whole set: lower it, or raise --set-size.")
@@ -44,21 +48,16 @@ class Trials:
             self.tree = hierarchy.from_json(args.hierarchy, known).restrict(known)
         top = args.subtree or ("animal.n.01" if "animal.n.01" in self.tree.children else None)
         if top and top not in self.tree.children:
-            raise ValueError(
-                f"{top} is not a concept of the tree: choose --subtree from {', '.join(self.tree.children)}."
-            )
+            raise ValueError(f"{top} is not in the tree: choose --subtree from {', '.join(self.tree.children)}.")
 
         self.sets = self.context_sets()
         everything = tasks(self.tree, top)
         # A class with one validation photo cannot give both a context image and another one as the query.
         fewest = 2 if self.queries is self.context else 1
-        self.tasks = [
-            (c, q) for c, q in everything if c in self.sets.concepts and len(self.queries.classes.get(q, ())) >= fewest
-        ]
+        askable = {label for label, rows in self.queries.classes.items() if len(rows) >= fewest}
+        self.tasks = [(c, q) for c, q in everything if c in self.sets.concepts and q in askable]
         if not self.tasks:
-            raise ValueError(
-                f"No concept has both context and query images in {self.queries.files.root}: add validation photos."
-            )
+            raise ValueError(f"No concept has a context and a query in {self.queries.files.root}: add photos.")
         if len(self.tasks) < len(everything):
             say(f"Scoring {len(self.tasks)} of {len(everything)} tasks: the others lack context or query images.")
 
@@ -77,32 +76,41 @@ class Trials:
                 classes[f"{path[-1]} itself"] = classes[path[-1]]
                 path.append(f"{path[-1]} itself")
         sets = TreeEpisodes(hierarchy.from_paths(paths), classes, spare=1)
-        sets.concepts = [
-            c for c, children in sets.tree.children.items() if len(children) > 1 and c in self.tree.children
-        ]
+        sets.concepts = [c for c in self.tree.children if len(sets.tree.children.get(c, ())) > 1]
         return sets
 
     def draw(self, wrong_context: bool = False, random_query: bool = False) -> list[Trial]:
         """Each task's episodes. A control changes one thing in them and leaves the rest as it was."""
         trials, same = [], self.queries is self.context
-        unrelated = {
-            c: sorted(set(self.tree.unrelated(c)) & set(self.sets.concepts)) for c in {c for c, _ in self.tasks}
-        }
+        unrelated = {c: sorted({*self.tree.unrelated(c)} & {*self.sets.concepts}) for c in self.sets.concepts}
         for concept, leaf in self.tasks:
             for episode in range(self.episodes if unrelated[concept] or not wrong_context else 0):
                 rng = random.Random(ascii([self.seed, concept, leaf, episode]))
                 context = self.sets.context(rng, concept, self.set_size)
-                query = rng.choice(
-                    [row for row in self.queries.classes[leaf].tolist() if not (same and row in context)]
-                )
+                unseen = [row for row in self.queries.classes[leaf].tolist() if not (same and row in context)]
+                query = rng.choice(unseen)
                 if wrong_context:
                     context = self.sets.context(rng, rng.choice(unrelated[concept]), self.set_size)
                 for place in rng.sample(range(self.set_size), self.noise):
                     context[place] = int(self.context.rows[rng.randrange(len(self.context.rows))])
                 if random_query:
                     query = int(self.queries.rows[rng.randrange(len(self.queries.rows))])
-                trials.append(Trial((concept, leaf), context, query))
+                trials.append(Trial((concept, leaf), context, query, rng.getrandbits(63)))
         return trials
+
+    def play(self, name: str, episodes: list[Trial], answer: Callable[[list[Trial]], list[str]]) -> Results:
+        """The class that `answer` gives for each episode, by task. The ranks share out the work."""
+        chunks = [episodes[start : start + self.chunk] for start in range(0, len(episodes), self.chunk)]
+        results: Results = {}
+        for episode, found in zip(episodes, chain(*share_out(answer, chunks, name)), strict=True):
+            results.setdefault(episode.task, []).append(found)
+        return results
+
+    def latents(self, sampler: Sampler, episodes: list[Trial]) -> Tensor:
+        """The model's answer to each episode."""
+        context = self.context.context([episode.context for episode in episodes])
+        queries = self.queries.features[[episode.query for episode in episodes]]
+        return sampler.latents(context, queries, 1, self.guidance, episodes[0].seed)
 
     def barred(self, trial: Trial) -> list[int]:
         """The validation photos that an episode shows, and that retrieval may therefore not return."""
@@ -110,45 +118,5 @@ class Trials:
 
     def __str__(self) -> str:
         concepts, noise = len({concept for concept, _ in self.tasks}), f" with {self.noise} random" * bool(self.noise)
-        return (
-            f"{concepts} concepts, {len(self.tasks)} tasks x {self.episodes} episodes, sets of {self.set_size}{noise}"
-        )
-
-
-def read_predictions(path: Path, tree: hierarchy.Tree) -> Results:
-    """A CSV with a row for each result. An empty `predicted` is a result that is missing, and counts as wrong."""
-    try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            lines = file.readlines()
-    except (UnicodeError, EOFError, gzip.BadGzipFile) as error:
-        raise ValueError(f"{path} is not UTF-8 text, or is cut short: save it again as CSV UTF-8.") from error
-
-    def cells(line: str, separator: str) -> list[str]:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-
-    headers = ((i, s, [cell.lower() for cell in cells(line, s)]) for i, line in enumerate(lines) for s in ",;\t|")
-    start, separator, header = next((found for found in headers if set(COLUMNS) <= set(found[2])), (0, "", []))
-    if any(header.count(column) != 1 for column in COLUMNS):
-        raise ValueError(f"{path} needs a header that names each of {', '.join(COLUMNS)} once: add or correct it.")
-    results: Results = {}
-    for number, line in enumerate(lines[start + 1 :], start + 2):
-        row = cells(line, separator)
-        if not any(row) or [cell.lower() for cell in row] == header:
-            continue
-        if len(row) <= max(map(header.index, COLUMNS)) or any(row[len(header) :]):
-            raise ValueError(f"{path}, line {number}, has {len(row)} cell(s) under {len(header)} headings: correct it.")
-        concept, query, predicted = (hierarchy.class_id(row[header.index(column)], tree.leaves) for column in COLUMNS)
-        if concept not in tree.children or query not in tree.leaves[concept]:
-            raise ValueError(
-                f"{path}, line {number}: the hierarchy has no class {query!r} under {concept!r}; correct one."
-            )
-        if (
-            predicted
-            and not hierarchy.is_wnid(predicted)
-            and (predicted not in tree.parent or predicted in tree.children)
-        ):
-            raise ValueError(f"{path}, line {number}: {predicted!r} is no class; give one, or leave the cell empty.")
-        results.setdefault((concept, query), []).append(predicted)
-    if not results:
-        raise ValueError(f"{path} has no rows under its header: add one for each result.")
-    return {task: sorted(results[task]) for task in sorted(results)}
+        episodes = f"{len(self.tasks)} tasks x {self.episodes} episodes"
+        return f"{concepts} concepts, {episodes}, sets of {self.set_size}{noise}"

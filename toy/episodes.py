@@ -42,9 +42,8 @@ class ToyEpisodes:
         """Training pictures that agree on `concept` and, so that the set means one thing, on nothing else."""
         while True:
             rows = rng.sample(self.alike[concept][rng.choice(self.training)], size)
-            if sum(len(set(values)) == 1 for values in zip(*map(self.labels.__getitem__, rows), strict=True)) == len(
-                concept
-            ):
+            attributes = zip(*(self.labels[row] for row in rows), strict=True)
+            if sum(len(set(values)) == 1 for values in attributes) == len(concept):
                 return rows
 
     def draw(self, rng: random.Random, size: int, pairs: int) -> tuple[list[int], list[int], list[int]]:
