@@ -17,24 +17,23 @@ def step_flops(config: Config, set_size: int) -> float:
     def blocks(tokens: int, width: int, depth: int) -> int:
         return depth * tokens * (24 * width**2 + 4 * tokens * width)
 
-    def adapter(outputs: int) -> int:
-        return 2 * (config.feature_dim * outputs + config.adapter_width * (config.feature_dim + outputs))
+    def adapter(inputs: int, outputs: int) -> float:
+        """The layers on frozen features need no gradient for their input, and so cost two passes, not three."""
+        return 2 * (2 / 3 * inputs * (outputs + config.adapter_width) + config.adapter_width * outputs)
 
-    patches = (config.encoder_size // 14) ** 2
-    tokens = set_size * (patches if config.patch_tokens else 1)
-    learner = blocks(tokens + config.directions, config.set_width, config.set_depth) + tokens * adapter(
-        config.set_width
-    )
+    patches, features = (config.encoder_size // 14) ** 2, config.feature_dim
+    tokens, inputs = (set_size * patches, features) if config.patch_tokens else (set_size, 2 * features)
+    learner = blocks(tokens + config.directions, config.set_width, config.set_depth)
+    learner += 2 * config.directions * config.set_width * config.direction_dim
     # DINOv2 has 24 blocks if it is large and 12 if not; it adds a CLS token and four registers.
-    encoder = set_size * blocks(patches + 5, config.feature_dim, 24 if config.feature_dim >= 1024 else 12)
-    width, depth, lone = config.width, config.depth, config.latent_size <= 2
-    generator = (
-        22 * depth * width**2 if lone else blocks((config.latent_size // 2) ** 2, width, depth) + 12 * depth * width**2
-    )
+    encoder = set_size * blocks(patches + 5, features, 24 if features >= 1024 else 12)
+    width, depth, cells = config.width, config.depth, (config.latent_size // 2) ** 2
+    generator = blocks(cells, width, depth) + 12 * depth * width**2 if cells > 1 else 22 * depth * width**2
     generator += 2 * width * (3 * width + min(256, width) + config.direction_dim)  # time, condition, last modulation
     generator += 4 * width * config.latent_channels * config.latent_size**2  # in and out
-    pair = generator + adapter(config.direction_dim)
-    return config.sets * (3 * (learner + config.pairs * pair) + config.patch_tokens * encoder)
+    trained = learner + tokens * adapter(inputs, config.set_width)
+    trained += config.pairs * (generator + adapter(features, config.direction_dim))
+    return config.sets * (3 * trained + config.patch_tokens * encoder)
 
 
 @cache

@@ -20,18 +20,21 @@ class ImageNetJudge:
 
     def __init__(self, name: str, trials: Trials, frozen: Frozen):
         self.name, self.trials, self.frozen = JUDGES.get(name, name), trials, frozen
+        self.known: dict[int, str] = {}
 
     @cached_property
     def classifier(self) -> Classifier:
         return Classifier(self.name).to(self.frozen.device)
 
     def pictures(self, pictures: Tensor) -> list[str]:
-        wnids = list(imagenet_classes().values())
-        return [wnids[i] for i in self.classifier(pictures.to(self.frozen.device)).argmax(1).tolist()]
+        return self.classifier.name(pictures.to(self.frozen.device))
 
     def queries(self, rows: list[int]) -> list[str]:
         """Real queries, at the size of generated pictures: the best that a generator could score."""
-        return self.pictures(self.trials.queries.pictures(rows, self.frozen.config.image_size))
+        if new := sorted(set(rows) - set(self.known)):
+            pictures = self.trials.queries.pictures(new, self.frozen.config.image_size)
+            self.known.update(zip(new, self.pictures(pictures), strict=True))
+        return [self.known[row] for row in rows]
 
 
 class NearestMeanJudge:

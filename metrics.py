@@ -102,7 +102,7 @@ class Report:
         def cell(scores: Scores, key: str) -> str:
             if math.isnan(scores.get(key, math.nan)):
                 return "-"
-            digits = 3 if key.startswith(("entropy", "diversity")) else 2
+            digits = 0 if type(scores[key]) is int else 3 if key.startswith(("entropy", "diversity", "loss")) else 2
             return " ± ".join(f"{scores[name]:.{digits}f}" for name in (key, f"{key}_ci") if name in scores)
 
         keys = list(dict.fromkeys(key for scores in self.rows.values() for key in scores if not key.endswith("_ci")))

@@ -206,27 +206,33 @@ class SiT(nn.Module):
     def __init__(self, config: Config):
         super().__init__()
         width, self.patch = config.width, min(2, config.latent_size)
-        side, numbers = config.latent_size // self.patch, config.latent_channels * self.patch**2
-        grid = torch.cartesian_prod(torch.arange(side), torch.arange(side))
+        self.side, numbers = config.latent_size // self.patch, config.latent_channels * self.patch**2
+        grid = torch.cartesian_prod(torch.arange(self.side), torch.arange(self.side))
         self.register_buffer("position", sinusoids(grid, width // 2).flatten(1), persistent=False)
         self.embed = nn.Linear(numbers, width)
         self.time = mlp(min(256, width), width, width)
         self.condition = nn.Linear(config.direction_dim, width)
-        heads = width // config.head_dim if side > 1 else 0
+        heads = width // config.head_dim if self.side > 1 else 0
         self.blocks = nn.ModuleList(Block(width, heads, modulated=True) for _ in range(config.depth))
         self.modulation = zero_linear(width, 2 * width)
         self.out = zero_linear(width, numbers)
 
-    def forward(self, latents: Tensor, t: Tensor, condition: Tensor) -> Tensor:
-        patches = F.pixel_unshuffle(latents, self.patch)
-        x = self.embed(patches.flatten(2).mT) + self.position  # (B, T, D)
-        time = self.time(sinusoids(1000 * t, min(256, x.shape[-1])))
-        steer = F.silu(time + self.condition(condition))[:, None]  # the projection joins the time embedding
+    def tokens(self, latents: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        """The latents' patches (B, T, D) and the time embedding (B, D)."""
+        x = self.embed(F.pixel_unshuffle(latents, self.patch).flatten(2).mT) + self.position
+        return x, self.time(sinusoids(1000 * t, min(256, x.shape[-1])))
+
+    def denoise(self, x: Tensor, steer: Tensor) -> Tensor:
+        steer = F.silu(steer)[:, None]
         for block in self.blocks:
             x = block(x, steer)
         shift, scale = self.modulation(steer).chunk(2, dim=-1)
-        x = self.out(F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift)
-        return F.pixel_shuffle(x.mT.reshape(patches.shape), self.patch).float()
+        x = self.out(F.layer_norm(x[:, : self.side**2], x.shape[-1:]) * (1 + scale) + shift)
+        return F.pixel_shuffle(x.mT.unflatten(2, (self.side, self.side)), self.patch).float()
+
+    def forward(self, latents: Tensor, t: Tensor, condition: Tensor) -> Tensor:
+        x, time = self.tokens(latents, t)
+        return self.denoise(x, time + self.condition(condition))  # the projection joins the time embedding
 
 
 # Rectified flow. Time runs from noise at t = 0 to data at t = 1, on a straight line.

@@ -42,44 +42,42 @@ def some_rows(images: Images) -> np.ndarray:
     return np.random.default_rng(0).permutation(images.rows)[:20_000]
 
 
-def fit(frozen: Frozen, files: Files, rows: list[int], cache: str) -> Images:
-    """Fit an autoencoder of our own, on rank 0, and cache the features. `rows` are those that it may see."""
+def encode(
+    args: argparse.Namespace, config: Config, stored: dict[str, Any], files: Files, rows: list[int]
+) -> tuple[Frozen, Images]:
+    """Cache the features. A new run first fits an autoencoder of our own, on rank 0 and on `rows` alone."""
 
     def fit_toy() -> dict[str, Tensor]:
         pictures, complaints = read_readable(files, random.Random(0).sample(rows, min(len(rows), 4096)), 36)
         pictures = pictures[[i not in complaints for i in range(len(pictures))]]
-        frozen.autoencoder.cpu().requires_grad_().fit(pictures, frozen.config.fit_steps)
+        frozen.autoencoder.cpu().requires_grad_().fit(pictures, config.fit_steps)
         return frozen.fitted()
 
     def fit_pca() -> dict[str, Tensor]:
         frozen.autoencoder.fit(images.features[some_rows(images)])
         return frozen.fitted()
 
-    if frozen.config.autoencoder == "toy":
+    if "training" in stored and stored["fingerprint"] != files.fingerprint:
+        raise ValueError(f"The images in {args.data} are not the resumed run's: restore them, or use --init.")
+    torch.manual_seed(config.seed)
+    frozen = Frozen(config, args.device, stored.get("fitted"))
+    if config.autoencoder == "toy" and not stored:
         frozen.autoencoder.load_state_dict(on_first_rank(fit_toy))
         frozen.autoencoder.requires_grad_(False).to(frozen.device)
-    images = Images(files, frozen, cache)
-    if frozen.retrieves:
+    images = Images(files, frozen, args.cache)
+    if frozen.retrieves and not stored:
         frozen.autoencoder.load_state_dict(on_first_rank(fit_pca))
-    return images
+    return frozen, images
 
 
 def prepare(args: argparse.Namespace, config: Config, stored: dict[str, Any]) -> tuple[Frozen, Images, Any, Tree]:
     """The frozen networks, the images, the source of episodes and its tree. `stored` is a checkpoint, or empty."""
-
-    def encode(files: Files, rows: list[int]) -> tuple[Frozen, Images]:
-        if "training" in stored and stored["fingerprint"] != files.fingerprint:
-            raise ValueError(f"The images in {args.data} are not the resumed run's: restore them, or use --init.")
-        torch.manual_seed(config.seed)
-        frozen = Frozen(config, args.device, stored.get("fitted"))
-        return frozen, Images(files, frozen, args.cache) if stored else fit(frozen, files, rows, args.cache)
-
     if args.dataset == "toy":
         if not args.data.is_dir():
             raise ValueError(f"{args.data} is not a folder: draw the toy first, with toy/make_shapes.py.")
         files = on_first_rank(lambda: list_images(args.data))
         toy = ToyEpisodes(args.data, files)
-        frozen, images = encode(files, toy.training)
+        frozen, images = encode(args, config, stored, files, toy.training)
         if images.features.complaints:
             raise ValueError(f"The toy needs every picture in {args.data}: draw it again with toy/make_shapes.py.")
         return frozen, images, toy, Tree({})
@@ -87,7 +85,7 @@ def prepare(args: argparse.Namespace, config: Config, stored: dict[str, Any]) ->
     files = on_first_rank(lambda: list_images(args.data, "train", nested=args.dataset == "folder"))
     tree = on_first_rank(lambda: concept_tree(args, list(files.classes), stored))
     trainable(tree, files.classes, files)  # refuses a hopeless folder now, and not after the cache is built
-    frozen, images = encode(files, list(range(len(files))))
+    frozen, images = encode(args, config, stored, files, list(range(len(files))))
     tree = trainable(tree, images.classes, files)
     if "training" in stored and stored["tree"] != tree.children:
         raise ValueError("--hierarchy differs from the resumed run's: leave it out, or use --init.")

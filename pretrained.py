@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hierarchy import imagenet_classes
 from model import ViT
 
 Weights = dict[str, Tensor]
@@ -112,7 +113,7 @@ class DINOv2(nn.Module):
 
 
 class Classifier(nn.Module):
-    """The judge of generated photos: the index of each one's class among ImageNet's sorted wnids."""
+    """The judge of generated photos: logits over ImageNet's classes."""
 
     def __init__(self, source: str):
         super().__init__()
@@ -126,6 +127,11 @@ class Classifier(nn.Module):
         # Departure: mean and std are 0.5, as these weights were trained; the release uses ImageNet's.
         pixels = F.interpolate(images / 127.5 - 1, 256, mode="bicubic", antialias=True).clamp(-1, 1)
         return self.head(self.vit(pixels[..., 16:240, 16:240])[:, 0])
+
+    def name(self, images: Tensor) -> list[str]:
+        """Each image's likeliest class, as a wnid."""
+        wnids = list(imagenet_classes().values())
+        return [wnids[i] for i in self(images).argmax(1).tolist()]
 
 
 def group_norm(channels: int) -> nn.GroupNorm:

@@ -38,7 +38,7 @@ class Gallery:
         """A row for each latent, but none of its `barred` ones: finding the query again would be no answer."""
         similarity = latents.flatten(1).cpu() @ self.latents.T
         for i, rows in enumerate(barred):
-            similarity[i, np.isin(self.rows, rows)] = -torch.inf
+            similarity[i, torch.from_numpy(np.isin(self.rows, rows))] = -torch.inf
         if similarity.amax(1).isinf().any():
             raise ValueError(f"The gallery {self.images.files.root} holds only the inputs: add other photos.")
         return self.rows[similarity.argmax(1).numpy()].tolist()

@@ -160,15 +160,19 @@ def draw_preview(sampler: Sampler, images: Images, episodes: Episodes, samples: 
         sampler.grid(rows).save(path)
 
 
+def new_model(kind: Any, frozen: Frozen, stored: dict[str, Any]) -> nn.Module:
+    torch.manual_seed(frozen.config.seed)
+    model = kind(frozen.config).to(frozen.device)
+    if stored:
+        model.load_state_dict(stored.pop("weights"))
+    return model
+
+
 def main(args: argparse.Namespace, kind: Any = VICIS, source: type[Batches] = Batches) -> None:
     config, stored = settle(args, kind.__name__)
     frozen, images, episodes, tree = prepare(args, config, stored)
     batches = source(config, episodes, images, frozen.latents(images, args.cache), args.micro_sets)
-
-    torch.manual_seed(config.seed)
-    model = kind(config).to(frozen.device)
-    if stored:
-        model.load_state_dict(stored.pop("weights"))
+    model = new_model(kind, frozen, stored)
     sampler = Sampler(model, frozen, Gallery(images, frozen, some_rows(images)) if frozen.retrieves else None)
     preview = partial(draw_preview, sampler, images, episodes, args.preview, args.out / "samples.png")
     train(model, frozen, batches, args, describe(args, images, tree), stored.pop("training", None), preview)

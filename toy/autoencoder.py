@@ -35,7 +35,8 @@ class Autoencoder(nn.Module):
 
     @property
     def stamp(self) -> str:
-        return hashlib.sha256(nn.utils.parameters_to_vector(self.parameters()).numpy(force=True)).hexdigest()
+        weights = nn.utils.parameters_to_vector(self.parameters())
+        return hashlib.sha256(weights.numpy(force=True).tobytes()).hexdigest()
 
     def posterior(self, cells: Tensor) -> tuple[Tensor, ...]:
         """The mean and the log-variance of each picture's latent."""

@@ -1,0 +1,88 @@
+"""Sec. 4.5, Fig. 9: how well the inferred directions separate a concept's instantiations, against PCA and LDA.
+
+python experiments/fisher.py --ckpt runs/toy/ckpt.pt
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from experiments.study import Study, averaged, principal_axes, study_flags
+from metrics import Report
+from runtime import at_least, run
+
+OUR_SIZES = [2, 3, 5, 7]
+THEIR_SIZES = [*OUR_SIZES, 10, 20, 30, 50, 70]
+
+
+def scatter(points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The between-class and the within-class scatter matrix."""
+    members = (labels[:, None] == labels).to(points.dtype)
+    means = members @ points / members.sum(1, keepdim=True)  # of each point's own class
+    between, within = means - points.mean(0), points - means
+    return between.T @ between, within.T @ within
+
+
+def trace_ratio(points: Tensor, labels: Tensor) -> float:
+    between, within = scatter(points, labels)
+    return float(between.trace() / within.trace())
+
+
+def discriminant_axes(points: Tensor, labels: Tensor, count: int) -> Tensor:
+    """LDA's unit directions (count, D). A ridge keeps it defined when there are fewer points than dimensions."""
+    between, within = scatter(points, labels)
+    ridge = 0.1 * (between + within).trace() / len(within) * torch.eye(len(within))
+    whiten = torch.linalg.inv(torch.linalg.cholesky(within + ridge))
+    axes = torch.linalg.eigh(whiten @ between @ whiten.T).eigenvectors.T.flip(0) @ whiten
+    return F.normalize(axes[: min(count, len(labels.unique()) - 1)], dim=1)
+
+
+def main() -> None:
+    parser = study_flags(__doc__, "fisher.png")
+    parser.add_argument("--episodes", type=at_least(2), default=200, help="sets for each size, over random concepts")
+    args = parser.parse_args()
+    study, ratios = Study(args), dict[str, dict[int, list[float]]](VICIS={}, PCA={}, LDA={})
+    embedded = study.embed(study.images.features[range(len(study.images.files))])
+    count = study.sampler.config.directions
+    for concept in study.rng.choices(list(study.values), k=args.episodes):
+        groups = list(study.values[concept].values())
+        labels = torch.full((len(embedded),), -1)
+        for label, rows in enumerate(groups):
+            labels[rows] = label
+        for size in THEIR_SIZES:
+            # PCA and LDA need examples that vary over the concept, as a photo set does and a toy set does not.
+            study.rng.shuffle(groups)
+            shown = [study.rng.choice(groups[i % len(groups)]) for i in range(size)]
+            scored = labels >= 0
+            scored[shown] = False  # LDA has seen their labels
+            axes = {
+                "PCA": principal_axes(embedded[shown], count),
+                "LDA": discriminant_axes(embedded[shown], labels[shown], count),
+            }
+            if size in OUR_SIZES:
+                axes["VICIS"] = study.directions(study.context(concept, size) if study.toy else shown)
+            for name, directions in axes.items():
+                ratio = trace_ratio(embedded[scored] @ directions.T, labels[scored])
+                ratios[name].setdefault(size, []).append(ratio)
+
+    report, figure = Report(f"Fisher trace ratio on held-out pictures, {args.episodes} sets"), Figure((5, 3.5))
+    plot = figure.add_subplot(xscale="log", yscale="log", xlabel="pictures in the set", ylabel="Fisher trace ratio")
+    for name, by_size in ratios.items():
+        scores = {size: averaged(name, values) for size, values in by_size.items()}
+        means, errors = zip(*(score.values() for score in scores.values()), strict=True)
+        plot.errorbar(list(scores), means, errors, marker="o", label=name)
+        for size, score in scores.items():
+            report.rows.setdefault(f"sets of {size}", {}).update(score)
+    plot.set_xticks(THEIR_SIZES, list(map(str, THEIR_SIZES)))
+    plot.legend()
+    figure.savefig(study.out, bbox_inches="tight")
+    study.finish(report)
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,89 @@
+"""Tab. 1, D and E: put eval.py's episodes to any other system, and score its pictures in the same way.
+
+python experiments/other_systems.py export --ckpt runs/tiny/ckpt.pt --folder episodes
+python experiments/other_systems.py score --ckpt runs/tiny/ckpt.pt --folder episodes
+
+`export` writes <id>/context_0.png ..., <id>/query.png and manifest.json. Have the system write outputs/<id>.png
+(or .jpg, .webp); `answer` has the checkpoint do so. The checkpoint gives the tree; give every step the same flags.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from eval import eval_flags, score_results
+from images import open_image, read_images, to_pil
+from judges import make_judge
+from layouts import entries
+from metrics import Report
+from model import VICIS, load
+from runtime import pick_device, progress, run
+from sample import Sampler
+from trials import Trial, Trials
+
+
+def export(trials: Trials, names: dict[int, str], episodes: list[Trial], folder: Path) -> None:
+    for episode in progress(episodes):
+        (here := folder / names[episode.seed]).mkdir(parents=True, exist_ok=True)
+        pictures = {f"context_{i}": trials.context.files[row] for i, row in enumerate(episode.context)}
+        for name, path in {**pictures, "query": trials.queries.files[episode.query]}.items():
+            picture = open_image(path)  # drawn anew, since a file's name or metadata could give its class away
+            picture.info.clear()
+            picture.save(here / f"{name}.png")
+
+
+def main() -> None:
+    parser = eval_flags(__doc__)
+    parser.add_argument("step", choices=["export", "answer", "score"], help="what to do")
+    parser.add_argument("--folder", type=Path, default="episodes", help="holds the episodes and outputs/")
+    args = parser.parse_args()
+    if not args.ckpt or (stored := load(args.ckpt))["dataset"] == "toy":
+        raise ValueError("The episodes follow a checkpoint's tree: pass --ckpt with one that was trained on photos.")
+    sampler = Sampler.of(stored, VICIS, pick_device(args.device))
+    trials = Trials(stored, sampler.frozen, args)
+    outputs, manifest = args.folder / "outputs", args.folder / "manifest.json"
+    episodes = trials.draw()
+    names = {episode.seed: f"{i:06}" for i, episode in enumerate(episodes)}
+    listing = [
+        {"id": names[e.seed], "concept": e.task[0], "class": e.task[1], "context": e.context, "query": e.query}
+        for e in episodes
+    ]
+
+    if args.step == "export" and not manifest.exists():
+        export(trials, names, episodes, args.folder)
+        outputs.mkdir(exist_ok=True)
+        manifest.write_text(json.dumps(listing, indent=1))
+    if json.loads(manifest.read_bytes()) != listing:
+        raise ValueError(f"{manifest} lists other episodes: give the flags of its export, or another --folder.")
+    written = {Path(name).stem: outputs / name for name in entries(outputs)[1]}
+
+    def answer(chunk: list[Trial]) -> list[str]:
+        for episode, picture in zip(chunk, to_pil(sampler.decode(trials.latents(sampler, chunk))), strict=True):
+            picture.save(outputs / f"{names[episode.seed]}.png")
+        return [""] * len(chunk)
+
+    def classify(chunk: list[Trial]) -> list[str]:
+        """A missing picture names no class, and so counts as wrong."""
+        paths = (written.get(names[episode.seed]) for episode in chunk)
+        return [judge.pictures(read_images([path], min(open_image(path).size)))[0] if path else "" for path in paths]
+
+    if args.step == "export":
+        print(f"{args.folder} holds {len(episodes)} episodes. The manifest holds the answers: show it to no system.")
+    elif args.step == "answer":
+        if written or sampler.frozen.retrieves:
+            raise ValueError(f"`answer` needs {outputs} empty, and a checkpoint that draws, such as preset `tiny`.")
+        trials.play("answering", episodes, answer)
+    else:
+        judge = make_judge(args.judge, trials, sampler.frozen)
+        report = Report(f"{trials}; judge: {judge.name}")
+        score_results(report, str(outputs), trials.tree, trials.play("scoring", episodes, classify), groups=True)
+        missing = sum(name not in written for name in names.values())
+        report.notes.append(f"{missing} of {len(episodes)} outputs are missing and count as wrong.")
+        print(report)
+        if args.json:
+            report.save(args.json)
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,48 @@
+"""The flow loss on held-out photos at fixed noise levels. Unlike log.csv, it compares runs with different schedules.
+
+python experiments/validation_loss.py --ckpt runs/retrieval/ckpt.pt
+"""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from data import Batches, TreeEpisodes
+from experiments.study import Study, averaged, study_flags
+from metrics import Report
+from model import Batch
+from prepare import trainable
+from runtime import run
+
+TIMES = [0.1, 0.3, 0.5, 0.7, 0.9]  # 0 is noise
+
+
+@torch.no_grad()
+def losses(model: Any, batches: Iterable[Batch], time: float) -> list[float]:
+    """Each batch's loss, with every pair at this time and no condition dropped."""
+    fixed = ({**b, "t": torch.full_like(b["t"], time), "keep": torch.ones_like(b["keep"])} for b in batches)
+    return [float(model.loss(batch)) for batch in fixed]
+
+
+def main() -> None:
+    args = study_flags(__doc__, "validation_loss.json").parse_args()
+    study = Study(args)
+    images, frozen = study.images, study.sampler.frozen
+    episodes = study.toy or TreeEpisodes(trainable(study.tree, images.classes, images.files), images.classes)
+    config = replace(frozen.config, seed=args.seed + 1_000_000, sets=8, pairs=8)  # the same for every checkpoint
+    source = Batches(config, episodes, images, frozen.latents(images, args.cache), config.sets)
+    batches = [{name: x.to(frozen.device) for name, x in source[step][0].items()} for step in range(50)]
+    batches = [{**batch, "context": frozen.context(batch["context"])} for batch in batches]
+    by_time = {f"t = {time}": losses(study.sampler.model, batches, time) for time in TIMES}
+    by_time = {"mean": torch.tensor(list(by_time.values())).mean(0).tolist(), **by_time}
+    split = "fresh episodes of the toy's training pictures" if study.toy else "validation photos"
+    study.finish(Report(f"Flow loss on {split}", {name: averaged("loss", values) for name, values in by_time.items()}))
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,56 @@
+import shlex
+
+import pytest
+from helpers import script, write_networks, write_photos
+
+SMALL = "--width 32 --depth 1 --set-width 32 --set-depth 1 --sets 5 --pairs 2 --steps 6 --warmup 2 --flow-steps 2"
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    folder = write_networks(tmp_path_factory.mktemp("home"))
+    write_photos(folder / "my photos/train")
+    write_photos(folder / "my photos/val", count=4, seed=1)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def common(home):
+    """Flags of a small run on photos, whatever its preset."""
+    data = ["--dataset", "folder", "--data", home / "my photos", "--cache", home / "cache", "--device", "cpu"]
+    return [*data, "--encoder", home / "dino", *shlex.split(f"--encoder-size 28 --feature-dim 16 {SMALL}")]
+
+
+@pytest.fixture(scope="session")
+def tiny(home, common):
+    return [*common, "--model", "tiny", "--autoencoder", home / "vae", "--image-size", 32, "--latent-size", 4]
+
+
+@pytest.fixture(scope="session")
+def tiny_run(home, tiny):
+    script("train.py", *tiny, "--out", home / "tiny")
+    return home / "tiny"
+
+
+@pytest.fixture(scope="session")
+def retrieval_run(home, common):
+    longer = ["--latent-channels", 8, "--steps", 300, "--sets", 16, "--flow-steps", 8]
+    script("train.py", *common, *longer, "--out", home / "retrieval")
+    return home / "retrieval"
+
+
+@pytest.fixture(scope="session")
+def toy(home):
+    script("toy/make_shapes.py", "--out", home / "toy")
+    return ["--data", home / "toy", "--cache", home / "cache", "--fit-steps", 100, *shlex.split(SMALL)]
+
+
+@pytest.fixture(scope="session")
+def toy_run(home, toy):
+    script("train.py", *toy, "--out", home / "toy run")
+    return home / "toy run"

@@ -1,0 +1,188 @@
+"""Pictures, folders, hierarchies, predictions and the cache, as people really keep them."""
+
+import io
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import CLASSES, write_photos
+from PIL import Image
+
+import cache
+import hierarchy
+from data import Frozen, Images
+from images import read_image
+from layouts import list_images
+from model import PRESETS
+from predictions import read_predictions
+
+WNIDS = ["n01440764", "n01443537"]
+TREE = hierarchy.Tree({"animal": ["dog", "café cat"], "dog": ["pug", "husky"]})
+
+
+@pytest.fixture
+def picture():
+    """Blocks of colour, with white in one corner."""
+    blocks = np.random.default_rng(0).integers(256, size=(3, 4, 3), dtype=np.uint8)
+    blocks[0, :2] = 255
+    return Image.fromarray(blocks).resize((64, 48), Image.Resampling.NEAREST)
+
+
+def same_pixels(path, picture, within=0):
+    return (read_image(path, 32).float() - read_image(picture, 32)).abs().mean() <= within
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.webp", "a.tif", "a.jpg"])
+def test_exif_rotation_is_applied(picture, name):
+    (exif := Image.Exif())[0x0112] = 6  # a viewer turns it a quarter clockwise
+    picture.rotate(90, expand=True).save(name, exif=exif, lossless=True, **{"quality": 100} if "jpg" in name else {})
+    assert same_pixels(name, picture, within=6 * ("jpg" in name))
+
+
+def test_colour_modes_and_wrong_suffixes_give_the_same_pixels(picture):
+    picture.convert("CMYK").save("cmyk.tif")
+    picture.quantize(16).save("palette.gif")
+    picture.save("é猫 (1).JPEG", "PNG")
+    (clear := picture.convert("RGBA")).paste((0, 0, 0, 0), (0, 0, 32, 16))
+    clear.save("clear.png")
+    assert all(same_pixels(path, picture) for path in Path().iterdir())
+
+
+@pytest.mark.parametrize("name", ["deep.png", "deep.tif"])
+def test_16_bits_are_scaled(picture, name):
+    Image.fromarray(np.asarray(picture.convert("L")).astype(np.uint16) * 257).save(name)
+    assert same_pixels(name, picture.convert("L"))
+
+
+def test_bad_pictures_are_refused_by_name(picture):
+    picture.resize((400, 400)).save(whole := io.BytesIO(), "JPEG")
+    Path("cut.jpg").write_bytes(whole.getvalue()[:2000])
+    Path("phone.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(80))
+    Path("empty.png").touch()
+    Image.new("1", (12_000, 11_000)).save("huge.png")
+    for name, cause in ("cut", "truncated"), ("phone", "not a"), ("empty", "not a"), ("huge", "megapixels"):
+        with pytest.raises(ValueError, match=f"{name}.*{cause}"):
+            read_image(next(Path().glob(f"{name}.*")), 32)
+
+
+@pytest.mark.parametrize("layout", ["sorted", "kaggle", "tiny"])
+def test_the_three_imagenet_layouts_give_the_same_classes(layout):
+    base = Path("in/ILSVRC/Data/CLS-LOC" if layout == "kaggle" else "in")
+    write_photos(base / "train", [f"{wnid}/images" if layout == "tiny" else wnid for wnid in WNIDS], 3)
+    if layout == "sorted":
+        write_photos(base / "val", WNIDS, 1)
+    elif layout == "kaggle":
+        write_photos(base, ["val"], 2)
+        Path("in/LOC_val_solution.csv").write_text(f"ImageId,PredictionString\r\n1,{WNIDS[1]} 1 2\r\n0,{WNIDS[0]} 3")
+    else:
+        write_photos(base / "val", ["images"], 2)
+        (base / "train" / WNIDS[0] / "boxes.txt").touch()
+        (base / "val/val_annotations.txt").write_text(f"1.png\t{WNIDS[1]}\t0\n0.png\t{WNIDS[0]}\t0\n")
+    assert list_images(Path("in"), "train", nested=False).labels() == sorted(WNIDS * 3)
+    assert list_images(Path("in"), "val", nested=False).labels() == WNIDS
+
+
+def test_clutter_is_no_data_and_links_are_followed_once():
+    root = write_photos(Path("photos/train"))
+    write_photos(Path("photos/val"))
+    before = list_images(root.parent, "train").labels()
+    write_photos(root, ["__MACOSX/animal", "animal/.ipynb_checkpoints"])
+    for name in ".DS_Store", "animal/cat/._0.png", "animal/cat/Thumbs.db":
+        (root / name).touch()
+    (root / "vehicle").rename("away")
+    (root / "vehicle").symlink_to(Path("away").resolve())
+    (root / "animal/loop").symlink_to(root.resolve())
+    assert list_images(root.parent, "train").labels() == before == sorted(CLASSES * 6)
+
+
+def test_without_a_split_a_fixed_part_is_held_out():
+    root = write_photos(Path("photos"), count=20)
+    train, val = (set(list_images(root, split)) for split in ("train", "val"))
+    assert val and not train & val and len(train | val) == 100
+    write_photos(root, count=30)
+    assert val <= set(list_images(root, "val")) and train <= set(list_images(root, "train"))
+
+
+def test_folders_become_the_tree_and_a_lone_child_takes_its_parents_place():
+    tree = hierarchy.from_folders(CLASSES).restrict(set(CLASSES) - {"animal/dog/pug"})
+    assert tree.children["animal"] == ["animal/cat", "animal/dog/husky"]
+    assert tree.unrelated("animal") == ["vehicle"] and tree.unrelated(hierarchy.TOP) == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_hierarchy_reads_the_same_in_any_unicode(encoding):
+    Path("tree.json").write_text(json.dumps(TREE.children, ensure_ascii=False, indent=1), encoding, newline="\r\n")
+    assert hierarchy.from_json(Path("tree.json"), TREE.classes).children == TREE.children
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"a": ["b", "pug"], "b": ["a", "husky"]}', "its own ancestor"),
+        ('{"a": ["pug", "puggle"]}', "puggle is no concept"),
+        ('{"a": ["pug", "husky"], "b": ["pug"]}', "pug is under both"),
+        ('{"a": ["pug"], "a": ["husky"]}', "defined twice"),
+        ('{"a": ["pug",', "line 1"),
+    ],
+)
+def test_a_bad_hierarchy_is_refused_by_name(text, cause):
+    Path("tree.json").write_text(text)
+    with pytest.raises(ValueError, match=f"tree.json.*{cause}"):
+        hierarchy.from_json(Path("tree.json"), TREE.classes)
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_predictions_read_the_same_however_they_were_saved(separator, newline):
+    lines = ["My results,,", "", "Query,Concept,Predicted,", 'pug, "animal",café cat,', ",,", "pug,dog,,"]
+    Path("p.csv").write_bytes(newline.join(lines).replace(",", separator).encode("utf-8-sig"))
+    assert read_predictions(Path("p.csv"), TREE) == {("animal", "pug"): ["café cat"], ("dog", "pug"): [""]}
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [(b"dog,pug", "line 2, has 2"), (b"cat,pug,pug", "no class 'pug' under"), (b"dog,pug,caf\xe9", "UTF-8")],
+)
+def test_bad_predictions_are_refused_by_cause(rows, cause):
+    Path("p.csv").write_bytes(b"concept,query,predicted\n" + rows)
+    with pytest.raises(ValueError, match=f"p.csv.*{cause}"):
+        read_predictions(Path("p.csv"), TREE)
+
+
+@pytest.fixture
+def features(home):
+    """A function that gives the cached features of ./photos, and how many images it had to encode."""
+    write_photos(Path("photos"))
+
+    def compute(size=28):
+        config = replace(PRESETS["retrieval"], encoder=str(home / "dino"), encoder_size=size, feature_dim=16)
+        frozen, counts = Frozen(config, torch.device("cpu")), []
+        frozen.encoder.vit.register_forward_hook(lambda _, __, tokens: counts.append(len(tokens)))
+        return Images(list_images(Path("photos")), frozen, "cache").features[range(30)], sum(counts)
+
+    return compute
+
+
+def test_the_cache_is_reused_resumed_and_never_stale(features):
+    first, count = features()
+    assert count == 30 and features()[1] == 0
+    next(Path("cache").rglob("*.npy")).unlink()
+    again, count = features()
+    assert count == 6 and again.equal(first)
+    path = Path("photos/animal/cat/0.png")
+    old = path.stat()
+    path.write_bytes(Path("photos/vehicle/bus/0.png").read_bytes())
+    os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+    changed, count = features()
+    assert count == 6 and changed[0].equal(first[18])
+    assert features(size=42)[1] == 30
+
+
+def test_a_mapped_table_equals_one_in_memory(features, monkeypatch):
+    resident = features()[0]
+    monkeypatch.setattr(cache, "RESIDENT_BYTES", 0)
+    assert features()[0].equal(resident)
