@@ -14,10 +14,10 @@ def judge(images: Tensor) -> np.ndarray:
     """uint8 pictures (B, 3, 36, 36) -> labels (B, 4). All four are -1 unless the picture is one clean object."""
     labels = torch.tensor([label for label in LABELS if label[2] == 0])  # every object, in the first cell
     clean = torch.from_numpy(np.stack([draw(*label) for label in labels.tolist()]))
-    templates = to_cells(clean.permute(0, 3, 1, 2))[:, 0]
+    templates = to_cells(clean.permute(0, 3, 1, 2))[:, 0].flatten(1)
     energy = templates.square().sum(1)
 
-    cells, each = to_cells(images.cpu()), torch.arange(len(images))
+    cells, each = to_cells(images.cpu()).flatten(2), torch.arange(len(images))
     position = cells.square().sum(2).argmax(1)
     nearest = torch.cdist(cells[each, position], templates).argmin(1)
     cells[each, position] -= templates[nearest]  # leaves what the nearest clean picture does not explain
