@@ -42,14 +42,15 @@ class RandomFrozen(Frozen):
 
     def __init__(self, config: Config, device: torch.device):
         self.config, self.device, width = config, device, config.feature_dim
-        if config.encoder == "toy":
-            self.networks: list[Any] = [Autoencoder(config.latent_channels)] * 2
-        else:
-            vit = ViT(config.encoder_size, 14, width, 24 if width >= 1024 else 12, width // 64, 4, 1e-6)
-            vae = nn.Sequential(*vae_half("encoder", [128, 256, 512, 512], 2).values())
-            self.networks = [vit, PCA(width, config.latent_channels) if config.autoencoder == "pca" else vae]
+        with device:
+            if config.encoder == "toy":
+                self.networks: list[Any] = [Autoencoder(config.latent_channels)] * 2
+            else:
+                vit = ViT(config.encoder_size, 14, width, 24 if width >= 1024 else 12, width // 64, 4, 1e-6)
+                vae = nn.Sequential(*vae_half("encoder", [128, 256, 512, 512], 2).values())
+                self.networks = [vit, PCA(width, config.latent_channels) if config.autoencoder == "pca" else vae]
         for network in self.networks:
-            network.requires_grad_(False).to(device)
+            network.requires_grad_(False)
 
     def encoder(self, pictures: Tensor) -> Tensor:
         return self.networks[0](pictures / 255)

@@ -10,7 +10,7 @@ SMALL = "--width 32 --depth 1 --set-width 32 --set-depth 1 --sets 5 --pairs 2 --
 def home(tmp_path_factory):
     folder = write_networks(tmp_path_factory.mktemp("home"))
     write_photos(folder / "my photos/train")
-    write_photos(folder / "my photos/val", count=4, seed=1)
+    write_photos(folder / "my photos/val", count=12, seed=1)
     return folder
 
 

@@ -81,8 +81,10 @@ def write_networks(root):
     layers |= {"quant_conv": nn.Conv2d(8, 8, 1), "post_quant_conv": nn.Conv2d(4, 4, 1)}
     vae = {f"{name}.{key}": x for name, layer in layers.items() for key, x in layer.state_dict().items()}
     head = {"head.weight": torch.randn(1000, 16), "head.bias": torch.zeros(1000)}
+    dino = ViT(28, 14, 16, 1, 2, 4, 1e-6).state_dict()
+    dino["patchify.weight"].copy_(torch.randn(16, 3, 1, 1) / 196)  # a patch's mean colour, and not its noise
     for name, file, tensors in [
-        ("dino", "model", ViT(28, 14, 16, 1, 2, 4, 1e-6).state_dict()),
+        ("dino", "model", dino),
         ("judge", "model", ViT(224, 56, 16, 1, 2, 0, 1e-6).state_dict() | head),
         ("vae", "diffusion_pytorch_model", vae),
     ]:

@@ -65,8 +65,9 @@ def test_two_nodes_with_accumulation_and_a_cold_cache_train_as_one_process(tiny,
 
 
 def test_after_a_rank_dies_one_process_continues_the_same_run(tiny, unbroken):
-    process = start(*torchrun("--nproc_per_node=2", "--no-python"), "sh", "-c", 'echo $$ > pid$RANK; exec "$@"', "sh",
-                    sys.executable, TRAIN, *tiny, *LONG, "--out", "run")  # fmt: skip
+    Path("rank.sh").write_text('echo $$ > pid$RANK; exec "$@"')
+    launch = [*torchrun("--nproc_per_node=2", "--no-python"), "sh", "rank.sh", sys.executable]
+    process = start(*launch, TRAIN, *tiny, *LONG, "--out", "run")
     await_step(process, "run", 3)
     os.kill(int(Path("pid1").read_text()), signal.SIGKILL)
     process.communicate(timeout=120)
@@ -132,7 +133,7 @@ def test_a_failing_run_says_why_and_keeps_its_checkpoint(tiny, tiny_run, monkeyp
 def test_a_run_is_not_overwritten_or_resumed_with_other_settings(tiny, tiny_run):
     assert "--resume" in refusal("train.py", *tiny, "--out", tiny_run)
     assert "--lr 0.003 (not 0.1)" in refusal("train.py", *tiny, "--out", tiny_run, "--resume", "--lr", 0.1)
-    other = write_photos(Path("other"))
+    other = write_photos(Path("other"), count=7)
     assert "not the resumed run's" in refusal("train.py", *tiny, "--out", tiny_run, "--resume", "--data", other)
 
 

@@ -5,9 +5,15 @@ import torch
 from torch import Tensor
 
 from toy.autoencoder import to_cells
-from toy.make_shapes import LABELS, draw
+from toy.make_shapes import CELL, LABELS, draw
 
 NOISE = 0.2  # a pixel may be off by this much, of 1, before it counts against the picture
+
+
+def edges(cells: Tensor) -> Tensor:
+    """The steps between neighbouring pixels of each cell."""
+    pixels = cells.unflatten(1, (3, CELL, CELL))
+    return torch.cat([pixels.diff(dim=axis).flatten(1) for axis in (2, 3)], dim=1)
 
 
 def judge(images: Tensor) -> np.ndarray:
@@ -20,6 +26,8 @@ def judge(images: Tensor) -> np.ndarray:
     cells, each = to_cells(images.cpu()).flatten(2), torch.arange(len(images))
     position = cells.square().sum(2).argmax(1)
     nearest = torch.cdist(cells[each, position], templates).argmin(1)
+    crisp = edges(templates[nearest])
+    smeared = (edges(cells[each, position]) * crisp).sum(1) < 0.7 * crisp.square().sum(1)
     cells[each, position] -= templates[nearest]  # leaves what the nearest clean picture does not explain
     faults = (cells.abs() - NOISE).clamp(min=0).square().sum(2)
     misdrawn = faults[each, position] > 0.02 * energy[nearest]
@@ -28,5 +36,5 @@ def judge(images: Tensor) -> np.ndarray:
 
     found = labels[nearest]
     found[:, 2] = position
-    found[misdrawn | faint | stray] = -1
+    found[smeared | misdrawn | faint | stray] = -1
     return found.numpy()
