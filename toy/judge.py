@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from toy.autoencoder import to_cells
@@ -11,8 +12,8 @@ NOISE = 0.2  # a pixel may be off by this much, of 1, before it counts against t
 
 
 def edges(cells: Tensor) -> Tensor:
-    """The steps between neighbouring pixels of each cell."""
-    pixels = cells.unflatten(1, (3, CELL, CELL))
+    """The steps between neighbouring pixels of each cell, and from its rim to the black around it."""
+    pixels = F.pad(cells.unflatten(1, (3, CELL, CELL)), [1] * 4)
     return torch.cat([pixels.diff(dim=axis).flatten(1) for axis in (2, 3)], dim=1)
 
 
