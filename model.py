@@ -77,7 +77,7 @@ LAPTOP = Config(  # what the CPU presets share; each departure from the paper is
 PRESETS = {
     "toy": replace(
         LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, feature_dim=16,
-        latent_channels=16, latent_size=1, fit_steps=4000, width=64, depth=3, steps=3500, sets=96, pairs=4),
+        latent_channels=16, latent_size=1, fit_steps=4000, width=64, depth=3, directions=8, steps=4000, sets=96, pairs=4),
     "retrieval": replace(
         LAPTOP, autoencoder="pca", image_size=128, latent_channels=64, latent_size=1,
         width=128, depth=2, steps=3000, sets=64, pairs=8),
