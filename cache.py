@@ -77,13 +77,13 @@ def write_whole(path: Path, contents: bytes) -> None:
 def cached(
     shards: list[tuple[range, str]],
     cache: Path,
-    name: str,
-    stamp: str,
+    network: Any,
     encode: Callable[[range], tuple[Tensor, dict[int, str]]],
 ) -> Table:
     """The table of a network's outputs. The ranks share out the missing shards, and `encode` their rows."""
-    network = on_first_rank(lambda: hashlib.sha256(ascii([VERSION, stamp]).encode()).hexdigest()[:16])
-    paths = [cache / f"{name}-{network}" / f"{files[:32]}.npy" for _, files in shards]
+    name, stamp = type(network).__name__, ascii([VERSION, f"{network.stamp} {network.size}"])
+    folder = cache / f"{name}-{on_first_rank(lambda: hashlib.sha256(stamp.encode()).hexdigest()[:16])}"
+    paths = [folder / f"{files[:32]}.npy" for _, files in shards]
     missing = on_first_rank(lambda: [i for i, path in enumerate(paths) if not path.exists()])
     if mine := missing[RANK::WORLD]:
         with progress(None, total=sum(len(shards[i][0]) for i in mine), desc=f"caching {name}", unit="image") as bar:

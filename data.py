@@ -81,8 +81,7 @@ class Frozen:
             images, complaints = read_readable(files, rows, network.size)
             return torch.cat([network.encode(part.to(self.device)).cpu() for part in images.split(32)]), complaints
 
-        name = type(network).__name__
-        return cached(files.shards, Path(cache), name, f"{network.stamp} {network.size}", encode)
+        return cached(files.shards, Path(cache), network, encode)
 
     def latents(self, images: "Images", cache: str | Path) -> Table:
         if self.retrieves:
