@@ -71,17 +71,17 @@ class Config:
 # fmt: off
 LAPTOP = Config(  # what the CPU presets share; each departure from the paper is listed in docs/method.md
     encoder="facebook/dinov2-with-registers-small", encoder_size=112, feature_dim=384, patch_tokens=False,
-    set_width=64, set_depth=2, direction_dim=64, adapter_width=128, head_dim=16, max_set_size=7,
+    set_width=64, set_depth=2, directions=8, direction_dim=64, adapter_width=256, head_dim=16, max_set_size=7,
     lr=3e-3, muon_lr=0.01, warmup=30, decay=0.5, noisy_times=True, guidance=2.0, eval_guidance=2.0, flow_steps=32,
 )
 PRESETS = {
     "toy": replace(
         LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, feature_dim=16,
-        latent_channels=16, latent_size=1, fit_steps=4000, directions=8, width=64, depth=3,
-        steps=4000, sets=96, pairs=4),
+        latent_channels=16, latent_size=1, fit_steps=4000, width=64, depth=3,
+        steps=4000, sets=96, pairs=4, lr=6e-3, muon_lr=0.02),
     "retrieval": replace(
-        LAPTOP, autoencoder="pca", image_size=128, latent_channels=64, latent_size=1,
-        width=128, depth=2, steps=3000, sets=64, pairs=8, guidance=4.0, eval_guidance=4.0),
+        LAPTOP, autoencoder="pca", image_size=128, latent_channels=32, latent_size=1,
+        width=96, depth=2, steps=3000, sets=96, pairs=4, guidance=4.0, eval_guidance=4.0),
     "tiny": replace(LAPTOP, image_size=64, latent_size=8, width=96, depth=4, steps=2000, sets=16, pairs=4),
     "B": Config(set_width=768, set_depth=12, width=768, depth=12, steps=100_000, sets=16, pairs=16, decay=0.2),
     "L": Config(),
