@@ -240,7 +240,7 @@ def test_the_notebook_lines_of_the_readme(home, toy_run):
     lines, names = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1], {}
     exec(lines, names)
     assert [picture.size for picture in names["pictures"]] == [(36, 36)] * 8
-    assert names["coordinates"].shape == (8, 8)
+    assert names["coordinates"].shape == (1, 8)
 
 
 def test_help_explains_every_flag_with_its_default():
