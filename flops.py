@@ -22,7 +22,7 @@ def step_flops(config: Config, set_size: int) -> float:
         return 2 * (2 / 3 * inputs * (outputs + config.adapter_width) + config.adapter_width * outputs)
 
     patches, features = (config.encoder_size // 14) ** 2, config.feature_dim
-    tokens, inputs = (set_size * patches, features) if config.patch_tokens else (set_size, 2 * features)
+    tokens, inputs = (set_size * patches, features) if config.patch_tokens else (set_size, config.direction_dim)
     learner = blocks(tokens + config.directions, config.set_width, config.set_depth)
     learner += 2 * config.directions * config.set_width * config.direction_dim
     # DINOv2 has 24 blocks if it is large and 12 if not; it adds a CLS token and four registers.
@@ -33,7 +33,8 @@ def step_flops(config: Config, set_size: int) -> float:
     generator += 4 * width * config.latent_channels * config.latent_size**2  # in and out
     trained = learner + tokens * adapter(inputs, config.set_width)
     trained += config.pairs * (generator + adapter(features, config.direction_dim))
-    return config.sets * (3 * trained + config.patch_tokens * encoder)
+    query_map = 2 * (features * config.direction_dim + (features + config.direction_dim) * config.adapter_width)
+    return config.sets * (3 * trained + (encoder if config.patch_tokens else set_size * query_map))
 
 
 @cache

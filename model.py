@@ -78,7 +78,7 @@ PRESETS = {
     "toy": replace(
         LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, feature_dim=16,
         latent_channels=16, latent_size=1, fit_steps=4000, width=64, depth=3,
-        steps=4000, sets=96, pairs=4, lr=6e-3, muon_lr=0.02),
+        steps=3000, sets=96, pairs=4, lr=6e-3, muon_lr=0.02),
     "retrieval": replace(
         LAPTOP, autoencoder="pca", image_size=128, latent_channels=32, latent_size=1,
         width=96, depth=2, steps=3000, sets=96, pairs=4, guidance=4.0, eval_guidance=4.0),
@@ -175,15 +175,16 @@ class SetLearner(nn.Module):
         super().__init__()
         width = config.set_width
         self.centred = not config.patch_tokens
-        self.embed = Adapter(config.feature_dim * (1 + self.centred), config.adapter_width, width)
+        self.embed = Adapter(config.direction_dim if self.centred else config.feature_dim, config.adapter_width, width)
         self.slots = nn.Parameter(0.02 * torch.randn(config.directions, width))  # one token a direction
         self.blocks = nn.Sequential(*(Block(width, width // config.head_dim) for _ in range(config.set_depth)))
         self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, config.direction_dim))
 
     def forward(self, context: Tensor) -> Tensor:
-        if self.centred:  # Departure: a lone token also shows how it differs from its set's mean
-            context = torch.cat([context, context - context.mean(1, keepdim=True)], dim=-1)
         tokens = self.embed(context.flatten(1, 2))  # nothing marks an image's index, so order cannot matter
+        if self.centred:  # Departure: half of a lone token shows how it differs from its set's mean
+            relative, absolute = tokens.chunk(2, dim=-1)
+            tokens = torch.cat([relative - relative.mean(1, keepdim=True), absolute], dim=-1)
         x = self.blocks(torch.cat([self.slots.expand(len(tokens), -1, -1), tokens], dim=1))
         return F.normalize(self.out(x[:, : len(self.slots)]), dim=-1)
 
@@ -265,9 +266,15 @@ class VICIS(nn.Module):
         self.query_map = Adapter(config.feature_dim, config.adapter_width, config.direction_dim)
         self.generator = SiT(config)
 
+    def directions(self, context: Tensor) -> Tensor:
+        """The concept that each set shows (B, K, D)."""
+        if not self.config.patch_tokens:  # Departure: lone tokens are read in the space that the directions lie in
+            context = F.layer_norm(self.query_map(context).detach(), [self.config.direction_dim])
+        return self.set_learner(context)
+
     def instantiate(self, context: Tensor, query: Tensor) -> Tensor:
         """Each query's value of its set's concept (B, P, D). A set's P pairs share one pass of the set learner."""
-        return project(self.query_map(query), self.set_learner(context))
+        return project(self.query_map(query), self.directions(context))
 
     def loss(self, batch: Batch) -> Tensor:
         condition = self.instantiate(batch["context"], batch["query"]) * batch["keep"][..., None]

@@ -102,7 +102,7 @@ class Sampler:
     @torch.no_grad()
     def coordinates(self, context: Sequence[Picture], pictures: Sequence[Picture]) -> np.ndarray:
         """Eq. 1: where each picture lies in the space of the context's concept (pictures, K)."""
-        directions = self.model.set_learner(self.frozen.context(self.examples(context)))[0]
+        directions = self.model.directions(self.frozen.context(self.examples(context)))[0]
         return (self.model.query_map(self.features(pictures)) @ directions.T).cpu().numpy()
 
     def grid(self, rows: Sequence[tuple[str, Sequence[Picture], Picture, Sequence[Picture]]]) -> Image.Image:

@@ -53,7 +53,7 @@ def random_batch(config=SMALL, sets=3, pairs=4):
 
 @pytest.mark.parametrize("patch_tokens", [False, True])
 def test_directions_are_unit_vectors_that_ignore_the_order_of_the_context(patch_tokens):
-    learner, context = woken(replace(SMALL, patch_tokens=patch_tokens)).set_learner, torch.randn(2, 5, 3, 8)
+    learner, context = woken(replace(SMALL, patch_tokens=patch_tokens)).directions, torch.randn(2, 5, 3, 8)
     directions = learner(context)
     torch.testing.assert_close(directions.norm(dim=-1), torch.ones(2, SMALL.directions))
     torch.testing.assert_close(learner(context[:, [3, 0, 4, 2, 1]]), directions)

@@ -78,7 +78,7 @@ class Study:
     def directions(self, context: list[int], images: Images | None = None) -> Tensor:
         """What the set learner makes of these rows (K, D)."""
         tokens = self.sampler.frozen.context((images or self.images).context([context]))
-        return self.sampler.model.set_learner(tokens)[0].cpu()
+        return self.sampler.model.directions(tokens)[0].cpu()
 
     @torch.no_grad()
     def embed(self, features: Tensor) -> Tensor:
