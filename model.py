@@ -78,7 +78,7 @@ PRESETS = {
     "toy": replace(
         LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, feature_dim=16,
         latent_channels=16, latent_size=1, fit_steps=4000, width=64, depth=3,
-        steps=3000, sets=96, pairs=4, lr=6e-3, muon_lr=0.02),
+        steps=5000, sets=96, pairs=4, lr=6e-3, muon_lr=0.02),
     "retrieval": replace(
         LAPTOP, autoencoder="pca", image_size=128, latent_channels=32, latent_size=1,
         width=96, depth=2, steps=3000, sets=96, pairs=4, guidance=4.0, eval_guidance=4.0),
