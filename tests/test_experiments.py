@@ -123,7 +123,7 @@ def test_drawn_edits_do_what_they_say_and_keep_held_out_pictures_out():
 
 
 def test_the_pair_embedding_tells_before_from_after():
-    learner, context = Transformations(SMALL).set_learner, torch.randn(1, 4, 1, 8)
+    learner, context = Transformations(SMALL).directions, torch.randn(1, 4, 1, 8)
     assert not torch.allclose(learner(context), learner(context[:, [1, 0, 3, 2]]), atol=1e-4)
 
 
