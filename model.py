@@ -82,7 +82,7 @@ PRESETS = {
     "retrieval": replace(
         LAPTOP, autoencoder="pca", image_size=128, latent_channels=32, latent_size=1,
         width=96, depth=2, steps=3000, sets=96, pairs=4, guidance=4.0, eval_guidance=4.0),
-    "tiny": replace(LAPTOP, image_size=64, latent_size=8, width=96, depth=4, steps=2000, sets=16, pairs=4),
+    "tiny": replace(LAPTOP, image_size=64, latent_size=8, width=96, depth=4, steps=2000, sets=16, pairs=4, muon_lr=0.0),
     "B": Config(set_width=768, set_depth=12, width=768, depth=12, steps=100_000, sets=16, pairs=16, decay=0.2),
     "L": Config(),
 }
