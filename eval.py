@@ -21,6 +21,7 @@ from layouts import list_images
 from metrics import Report, Results, Scores, mean, photo_scores, tasks, toy_episode_scores, toy_scores, with_intervals
 from model import VICIS, load
 from predictions import read_predictions
+from prepare import data_folder
 from runtime import at_least, flags, on_first_rank, pick_device, run, say, share_out
 from sample import Gallery, Sampler
 from toy.episodes import ONE, TWO, Concept, ToyEpisodes, title
@@ -78,7 +79,7 @@ def score_toy(
             report.rows[f"{name}, the paper"] = dict(zip(("accuracy", "entropy"), PAPER_TOY[name], strict=True))
         for size in range(2, 8) if by_size else ():
             report.rows[f"{name}, sets of {size}"] = with_intervals(toy_scores, play(concepts, size))
-    report.notes.append("Chance is 13.85% for one concept and 1.87% for two. Entropy is at most 2.01.")
+    report.notes.append("Chance is 13.85% for one concept and 1.87% for two. Mean entropy is at most 2.01.")
     return report
 
 
@@ -105,11 +106,12 @@ def score_photos(sampler: Sampler, trials: Trials, judge_name: str) -> Report:
         return classify.pictures(sampler.decode(latents))
 
     def neighbours(episodes: list[Trial]) -> list[str]:
-        """One of the query's 20 nearest photos by raw feature. The context plays no part."""
+        """One of the query's nearest photos by raw feature: 20, or half a class. The context plays no part."""
+        count = min(20, max(1, len(photos.rows) // len(photos.classes) // 2))
         queries, found = trials.queries.features[[episode.query for episode in episodes]], []
         order = (queries @ F.normalize(photos.features[photos.rows], dim=1).T).argsort(descending=True)
         for episode, rows in zip(episodes, photos.rows[order[:, :30].numpy()].tolist(), strict=True):
-            near = [row for row in rows if row not in trials.barred(episode)][:20]
+            near = [row for row in rows if row not in trials.barred(episode)][:count]
             found.append(labels[random.Random(episode.seed).choice(near)])
         return found
 
@@ -176,7 +178,7 @@ def eval_flags(description: str | None) -> argparse.ArgumentParser:
 
 
 def main(args: argparse.Namespace, kind: Any = VICIS) -> None:
-    if not (args.hierarchy and not args.ckpt if args.predictions else args.ckpt):
+    if bool(args.ckpt) == bool(args.predictions) or (args.predictions and not args.hierarchy):
         raise ValueError("Give either --ckpt, or --predictions with --hierarchy.")
     inputs = [path.resolve() for path in (args.ckpt, args.predictions, args.hierarchy) if path]
     if args.json and args.json.resolve() in inputs:
@@ -186,12 +188,12 @@ def main(args: argparse.Namespace, kind: Any = VICIS) -> None:
     else:
         stored = load(args.ckpt, kind.__name__)
         sampler = Sampler.of(stored, kind, pick_device(args.device))
-        data = args.data or Path(stored["data"])
         if stored["dataset"] != "toy":
             report = score_photos(sampler, Trials(stored, sampler.frozen, args), args.judge)
         elif args.noise or args.context_data or args.query_data or args.subtree or args.episodes or args.hierarchy:
             raise ValueError(f"{args.ckpt} was trained on the toy: leave out the flags that serve photos.")
         else:
+            data = data_folder(stored, args.data)
             images = Images(on_first_rank(lambda: list_images(data)), sampler.frozen, args.cache)
             toy = ToyEpisodes(data, images.files)
             report = score_toy(sampler, images, toy, args.set_size, args.guidance, args.seed, by_size=kind is VICIS)

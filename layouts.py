@@ -134,7 +134,9 @@ def list_images(root: Path, split: str | None = None, nested: bool = True, hold_
             found.append((folder, files, [table[name.split(".")[0]] for name in files]))
         elif not folder or (nested and has_subfolders):
             if files:
-                say(f"Leaving out {len(files)} file(s) directly in {base / folder}: they are in no class's folder.")
+                say(
+                    f"Leaving out {len(files)} file(s) in {base / folder}: only a folder with no subfolders is a class."
+                )
         elif not files and not has_subfolders and split == "train":
             raise ValueError(f"The class folder {base / folder} is empty: add images or remove it.")
         else:

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-Batch = dict[str, Tensor]
+Batch = dict[str, Tensor]  # context, query, target, noise, t and keep; `Batches` in data.py makes them
 CONDITION_DROPOUT = 0.1  # the share of pairs that train the unconditional flow, which guidance needs
 
 
@@ -36,7 +36,7 @@ class Config:
     autoencoder: str = setting("stabilityai/sd-vae-ft-ema", "an SD VAE (hub name or folder), `toy` or `pca`")
     encoder_size: int = setting(224, "side of the pictures that the encoder sees")
     image_size: int = setting(256, "side of the pictures that come out")
-    patch_tokens: bool = setting(True, "give the set learner each image's patch tokens, not one cached token")
+    patch_tokens: bool = setting(True, "the paper's set learner, on patch tokens; else a light one, on cached tokens")
     feature_dim: int = setting(1024, "width of the encoder's tokens")
     latent_channels: int = setting(4, "channels of a latent")
     latent_size: int = setting(32, "side of a latent")
@@ -138,7 +138,7 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 
 class ViT(nn.Module):
-    """The image encoder: normalised pixels (B, 3, H, W) -> the CLS token, then the patch tokens (B, T, D)."""
+    """The encoder, whose weights pretrained.py loads: pixels (B, 3, H, W) -> CLS, then patch tokens (B, T, D)."""
 
     def __init__(self, size: int, patch: int, width: int, depth: int, heads: int, registers: int, eps: float):
         super().__init__()
@@ -225,6 +225,7 @@ class SiT(nn.Module):
         return x, self.time(sinusoids(1000 * t, min(256, x.shape[-1])))
 
     def denoise(self, x: Tensor, steer: Tensor) -> Tensor:
+        """Tokens after the latents' own only inform them; experiments/visual_prompting.py appends some."""
         steer = F.silu(steer)[:, None]
         for block in self.blocks:
             x = block(x, steer)
@@ -268,7 +269,8 @@ class VICIS(nn.Module):
 
     def directions(self, context: Tensor) -> Tensor:
         """The concept that each set shows (B, K, D)."""
-        if not self.config.patch_tokens:  # Departure: lone tokens are read in the space that the directions lie in
+        if not self.config.patch_tokens:
+            # Departure: lone tokens are read in the space that the directions lie in. Only queries train that map.
             context = F.layer_norm(self.query_map(context).detach(), [self.config.direction_dim])
         return self.set_learner(context)
 
@@ -277,7 +279,8 @@ class VICIS(nn.Module):
         return project(self.query_map(query), self.directions(context))
 
     def loss(self, batch: Batch) -> Tensor:
-        condition = self.instantiate(batch["context"], batch["query"]) * batch["keep"][..., None]
+        condition = self.instantiate(batch["context"], batch["query"])
+        condition = condition * batch["keep"][..., None]  # zero for a few pairs: see CONDITION_DROPOUT
         pairs = (x.flatten(0, 1) for x in (batch["target"], batch["noise"], batch["t"], condition))
         return flow_loss(self.generator, *pairs)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import random
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -93,6 +94,13 @@ def prepare(args: argparse.Namespace, config: Config, stored: dict[str, Any]) ->
     if unused := sorted(set(files.classes) - set(tree.classes)):
         say(f"Leaving out {len(unused)} class(es), not in the tree or under {FEWEST} images: {', '.join(unused)}")
     return frozen, images, TreeEpisodes(tree, images.classes), tree
+
+
+def data_folder(stored: dict[str, Any], given: Path | None) -> Path:
+    """The images on which to score a checkpoint: by default, those that it was trained on."""
+    if not given and not Path(stored["data"]).is_dir():
+        raise ValueError(f"The checkpoint's images are not in {stored['data']}: pass --data with their folder.")
+    return given or Path(stored["data"])
 
 
 def describe(args: argparse.Namespace, images: Images, tree: Tree) -> dict[str, Any]:

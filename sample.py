@@ -85,7 +85,7 @@ class Sampler:
         return self.gallery.images.pictures(rows, self.config.image_size)
 
     def examples(self, context: Sequence[Picture]) -> Tensor:
-        if len(context) < 2:
+        if isinstance(context, Picture) or len(context) < 2:
             raise ValueError("One picture cannot show a concept: give at least two as the context.")
         return read_images(context, self.config.encoder_size)[None]
 
@@ -100,8 +100,9 @@ class Sampler:
         return to_pil(self.decode(latents, barred))
 
     @torch.no_grad()
-    def coordinates(self, context: Sequence[Picture], pictures: Sequence[Picture]) -> np.ndarray:
+    def coordinates(self, context: Sequence[Picture], pictures: Picture | Sequence[Picture]) -> np.ndarray:
         """Eq. 1: where each picture lies in the space of the context's concept (pictures, K)."""
+        pictures = [pictures] if isinstance(pictures, Picture) else pictures
         directions = self.model.directions(self.frozen.context(self.examples(context)))[0]
         return (self.model.query_map(self.features(pictures)) @ directions.T).cpu().numpy()
 
@@ -135,14 +136,20 @@ def main() -> None:
     read_images([*context, args.query], 8)  # a bad file is refused before a large model loads
     outputs = [args.out / f"{name}.png" for name in [*range(args.samples), "grid"]]
     inputs = {path.resolve() for path in [*context, args.query]}
+    numbered = [path for path in args.out.glob("*.png") if path.stem.isdigit() or path.stem == "grid"]
+    earlier = [p for p in numbered if p.resolve() not in inputs and b"Software\0nanoVICIS" in p.read_bytes()]
     for path in outputs:  # only what an earlier call drew may be replaced
-        if path.exists() and (path.resolve() in inputs or b"Software\0nanoVICIS" not in path.read_bytes()):
+        if path.exists() and path not in earlier:
             raise ValueError(f"Sampling would overwrite {path}: choose another --out.")
 
     sampler = Sampler.load(args.ckpt, args.gallery, args.device, args.cache)
+    if len(context) > sampler.config.max_set_size:
+        print(f"Using all {len(context)} examples, though the model trained on {sampler.config.max_set_size} at most.")
     pictures = sampler.generate(context, args.query, args.samples, args.guidance, args.seed)
     grid = sampler.grid([("", context, args.query, pictures)])
     args.out.mkdir(parents=True, exist_ok=True)
+    for path in earlier:
+        path.unlink()
     (mark := PngInfo()).add_text("Software", "nanoVICIS")
     for picture, path in zip([*pictures, grid], outputs, strict=True):
         picture.save(path, pnginfo=mark)

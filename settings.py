@@ -77,11 +77,13 @@ def check(config: Config) -> None:
 def settle(args: argparse.Namespace, kind: str) -> tuple[Config, dict[str, Any]]:
     """The run's settings, and the checkpoint that it starts from, if any. Fills in the defaults of `args`."""
     args.device = pick_device(args.device)
+    if args.data and not args.data.is_dir():
+        raise ValueError(f"{args.data} is not a folder: give --data the one that holds the images.")
     args.out = args.out or Path("runs", args.dataset)
     ckpt = args.out / "ckpt.pt"
     resuming = on_first_rank(ckpt.exists)
     if resuming and not args.resume:
-        raise ValueError(f"{ckpt} exists: add --resume to go on with that run, or choose another --out.")
+        raise ValueError(f"{ckpt} exists: add --resume to go on with that run, or choose another --out or --dataset.")
     if args.resume and not resuming:
         say(f"There is no {ckpt} yet, so the run starts from its beginning.")
     source = ckpt if resuming else args.init

@@ -13,6 +13,7 @@ import hierarchy
 from data import Frozen, Images, TreeEpisodes
 from layouts import list_images
 from metrics import Results, Task, tasks
+from prepare import data_folder
 from runtime import on_first_rank, say, share_out
 from sample import Sampler
 
@@ -38,10 +39,9 @@ class Trials:
         def read(folder: Path, hold_out: bool) -> Images:
             return Images(on_first_rank(lambda: list_images(folder, "val", self.nested, hold_out)), frozen, args.cache)
 
-        self.photos = read(args.data or Path(stored["data"]), hold_out=True)
-        self.context, self.queries = (
-            read(other, False) if other else self.photos for other in (args.context_data, args.query_data)
-        )
+        self.photos = read(data_folder(stored, args.data), hold_out=True)
+        others = {folder: read(folder, False) for folder in (args.context_data, args.query_data) if folder}
+        self.context, self.queries = (others.get(f, self.photos) for f in (args.context_data, args.query_data))
         self.tree = hierarchy.Tree(stored["tree"])
         if args.hierarchy:
             known = {*self.tree.classes, *self.photos.classes}
@@ -52,8 +52,8 @@ class Trials:
 
         self.sets = self.context_sets()
         everything = tasks(self.tree, top)
-        # A class with one validation photo cannot give both a context image and another one as the query.
-        fewest = 2 if self.queries is self.context else 1
+        # Beside the query, its class needs another photo: for the context, and for retrieval to find.
+        fewest = 2 if self.queries in (self.context, self.photos) else 1
         askable = {label for label, rows in self.queries.classes.items() if len(rows) >= fewest}
         self.tasks = [(c, q) for c, q in everything if c in self.sets.concepts and q in askable]
         if not self.tasks:
@@ -113,8 +113,8 @@ class Trials:
         return sampler.latents(context, queries, 1, self.guidance, episodes[0].seed)
 
     def barred(self, trial: Trial) -> list[int]:
-        """The validation photos that an episode shows, and that retrieval may therefore not return."""
-        return trial.context * (self.context is self.photos) + [trial.query] * (self.queries is self.photos)
+        """Retrieval may not return the query. Barring the context too could leave a small class no right answer."""
+        return [trial.query] if self.queries is self.photos else []
 
     def __str__(self) -> str:
         concepts, noise = len({concept for concept, _ in self.tasks}), f" with {self.noise} random" * bool(self.noise)

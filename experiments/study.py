@@ -13,6 +13,7 @@ from hierarchy import Tree, imagenet_classes
 from layouts import list_images
 from metrics import Report, Scores
 from model import VICIS, load
+from prepare import data_folder
 from runtime import at_least, flags, pick_device
 from sample import Gallery, Sampler
 from toy.episodes import ToyEpisodes
@@ -40,7 +41,7 @@ class Study:
         self.out.parent.mkdir(parents=True, exist_ok=True)
         self.sampler = Sampler.of(stored, VICIS, pick_device(args.device))
         self.rng, self.tree = random.Random(args.seed), Tree(stored["tree"])
-        data, is_toy = args.data or Path(stored["data"]), stored["dataset"] == "toy"
+        data, is_toy = data_folder(stored, args.data), stored["dataset"] == "toy"
         files = list_images(data) if is_toy else list_images(data, "val", stored["dataset"] == "folder")
         self.images = Images(files, self.sampler.frozen, args.cache)
         self.toy = ToyEpisodes(data, files) if is_toy else None

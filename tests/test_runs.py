@@ -140,6 +140,7 @@ def test_a_run_is_not_overwritten_or_resumed_with_other_settings(tiny, tiny_run)
 def test_hopeless_data_is_explained(tiny):
     assert "missing is not a folder" in refusal("train.py", *tiny, "--data", "missing")
     assert "make_shapes" in refusal("train.py", "--dataset", "toy")
+    assert "--dataset folder" in refusal("train.py", "--data", write_photos(Path("mine")))
     assert "animal/cat" in refusal("train.py", *tiny, "--data", write_photos(Path("flat"), ["a", "b", "c"]))
     (write_photos(Path("photos")) / "animal/fox").mkdir()
     assert "animal/fox is empty" in refusal("train.py", *tiny, "--data", "photos")
@@ -169,6 +170,7 @@ def test_an_export_is_small_private_and_fine_tunes(home, tiny_run):
     script("export.py", "--ckpt", tiny_run / "ckpt.pt", "--out", "small.pt")
     assert Path("small.pt").stat().st_size < 0.6 * (tiny_run / "ckpt.pt").stat().st_size
     assert "my photos" not in load("small.pt")["data"]
+    assert "pass --data" in refusal("eval.py", "--ckpt", "small.pt")
     data = write_photos(Path("other"), ["a/x", "a/y", "b/x", "b/y"])
     still = ["--lr", 1e-9, "--muon-lr", 0, "--steps", 1]
     script("train.py", "--dataset", "folder", "--data", data, "--init", "small.pt", "--out", "run", *still)
@@ -184,7 +186,8 @@ def test_sampling_is_seeded_takes_any_size_and_spares_other_files(home, request,
     for out, seed in ("a", 0), ("b", 1), ("b", 0), ("c", 1):
         script("sample.py", *flags, "--out", out, "--seed", seed)
     assert Path("a/1.png").read_bytes() == Path("b/1.png").read_bytes() != Path("c/1.png").read_bytes()
-    assert sorted(os.listdir("a")) == ["0.png", "1.png", "grid.png"]
+    script("sample.py", *flags, "--out", "a", "--samples", 1)
+    assert sorted(os.listdir("a")) == ["0.png", "grid.png"]
     assert "would overwrite" in refusal("sample.py", *flags, "--out", write_photos(Path(), ["mine"]) / "mine")
 
 
@@ -216,6 +219,13 @@ def test_the_context_steers_retrieval_and_two_ranks_score_as_one(home, retrieval
     assert one["VICIS, retrieval"]["per_concept"] > one["wrong context"]["per_concept"] + 15
 
 
+def test_the_smallest_classes_leave_retrieval_a_right_answer(home, retrieval_run):
+    write_photos(Path("few/val"), count=2, seed=3)
+    script("eval.py", "--ckpt", retrieval_run / "ckpt.pt", "--data", "few", "--json", "out.json")
+    rows = json.loads(Path("out.json").read_text())["rows"]
+    assert rows["raw DINOv2 neighbours"]["per_concept"] == 100  # the stand-in classes lie far apart
+
+
 def test_every_option_of_the_papers_tables_reaches_the_episodes(home, tiny_run, capsys):
     other = write_photos(Path("sketches"), count=2, seed=2)
     flags = ["--ckpt", tiny_run / "ckpt.pt", "--set-size", 3, "--noise", 1, "--subtree", "animal"]
@@ -241,6 +251,7 @@ def test_the_notebook_lines_of_the_readme(home, toy_run):
     exec(lines, names)
     assert [picture.size for picture in names["pictures"]] == [(36, 36)] * 8
     assert names["coordinates"].shape == (1, 8)
+    assert (names["vicis"].coordinates(names["context"], names["query"]) == names["coordinates"]).all()
 
 
 def test_help_explains_every_flag_with_its_default():

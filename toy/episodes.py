@@ -27,7 +27,7 @@ class ToyEpisodes:
         """Rows are places in `paths`."""
         rows = {path: row for row, path in enumerate(paths)}
         if missing := [name for label in LABELS if (name := folder / filename(*label)) not in rows]:
-            raise ValueError(f"{missing[0]} is missing: draw the toy with toy/make_shapes.py.")
+            raise ValueError(f"{missing[0]} is missing: run toy/make_shapes.py, or for photos pass --dataset folder.")
         self.labels = {rows[folder / filename(*label)]: label for label in LABELS}
         self.training = [row for row, label in self.labels.items() if not is_held_out(label)]
         self.held_out = [row for row, label in self.labels.items() if is_held_out(label)]
