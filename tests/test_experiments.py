@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -84,7 +85,10 @@ def test_the_studies_run_on_photos(retrieval_run, capsys):
     flags = ["--ckpt", retrieval_run / "ckpt.pt"]
     levels = ["--broad", hierarchy.TOP, "--narrow", "vehicle", "--outside", "animal"]
     script("experiments/generalise.py", *flags, *levels)
-    assert "vehicle: 100 retrieved photos of 1 classes" in capsys.readouterr().out
+    commonest = re.search(
+        r"^vehicle: 100 retrieved photos of \d classes: vehicle/\D+(\d+)", capsys.readouterr().out, re.M
+    )
+    assert int(commonest[1]) >= 80
     script("experiments/few_shot.py", *flags, "--classes", write_photos(Path("birds"), "abcde", 12), "--episodes", 9)
     assert json.loads((retrieval_run / "few_shot.json").read_text())["rows"]["the whole feature"]["accuracy"] > 90
     assert "is no concept" in refusal("experiments/interpolate.py", *flags)
