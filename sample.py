@@ -34,11 +34,15 @@ class Gallery:
         similarity = self.latents @ F.normalize(self.pca(features.cpu()), dim=1).T
         return self.rows[(similarity.amax(1) > 0.9999).numpy()].tolist()
 
-    def nearest(self, latents: Tensor, barred: Sequence[Sequence[int]]) -> list[int]:
-        """A row for each latent, but none of its `barred` ones: finding the query again would be no answer."""
-        similarity = latents.flatten(1).cpu() @ self.latents.T
+    def nearest(self, latents: Tensor, barred: Sequence[Sequence[int]], repeat_cost: float = 0.0) -> list[int]:
+        """A row for each latent, but none of its `barred` ones: finding the query again would be no answer.
+
+        A photo loses `repeat_cost` of its cosine each time that it is chosen, so that a close second gets a turn.
+        """
+        similarity = F.normalize(latents.flatten(1).cpu(), dim=1) @ self.latents.T
         for i, rows in enumerate(barred):
             similarity[i, torch.from_numpy(np.isin(self.rows, rows))] = -torch.inf
+            similarity[i + 1 :, similarity[i].argmax()] -= repeat_cost
         if similarity.amax(1).isinf().any():
             raise ValueError(f"The gallery {self.images.files.root} holds only the inputs: add other photos.")
         return self.rows[similarity.argmax(1).numpy()].tolist()
@@ -81,7 +85,7 @@ class Sampler:
             return self.frozen.autoencoder.decode(latents).cpu()
         if self.gallery is None:
             raise ValueError("Preset `retrieval` shows real photos: pass --gallery with a folder to find them in.")
-        rows = self.gallery.nearest(latents, [barred] * len(latents))
+        rows = self.gallery.nearest(latents, [barred] * len(latents), repeat_cost=0.2)
         return self.gallery.images.pictures(rows, self.config.image_size)
 
     def examples(self, context: Sequence[Picture]) -> Tensor:

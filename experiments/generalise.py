@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFilter
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from experiments.study import Study, class_name, study_flags
 from hierarchy import Tree, place
-from images import Picture, open_image, to_pil
+from images import Picture, open_image
 from layouts import list_images
 from runtime import run
 
@@ -80,12 +80,11 @@ def main() -> None:
     study, rows = Study(args), []
     sampler, labels = study.sampler, study.images.files.labels()
     for title, context, query in toy_rows(study) if study.toy else photo_rows(study, args):
+        rows.append((title, context, query, sampler.generate(context, query, seed=args.seed)))
         if not sampler.gallery:
-            rows.append((title, context, query, sampler.generate(context, query, seed=args.seed)))
             continue
         latents = sampler.latents(sampler.examples(context), sampler.features([query]), 100, None, args.seed)
         found = sampler.gallery.nearest(latents, [sampler.gallery.copies(sampler.features([*context, query]))] * 100)
-        rows.append((title, context, query, to_pil(study.images.pictures(found[:8], sampler.config.image_size))))
         counts = Counter(class_name(labels[row]) for row in found)
         commonest = ", ".join(f"{name} {n}" for name, n in counts.most_common(6))
         print(f"{title}: 100 retrieved photos of {len(counts)} classes: {commonest}")

@@ -9,7 +9,9 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, finish, free_port, refusal, script, start, torchrun, weights, write_photos
@@ -17,6 +19,7 @@ from PIL import Image
 
 import train
 from model import VICIS, load
+from sample import Gallery
 
 TRAIN = ROOT / "train.py"
 LONG = ["--steps", 60, "--save-every", 1, "--preview", 0]
@@ -207,6 +210,14 @@ def test_retrieval_returns_photos_of_the_gallery_but_never_an_input(home, retrie
     Image.new("RGB", (9, 9), "red").save("gallery/red.png")
     script("sample.py", *flags, "--gallery", "gallery")
     assert {Image.open(f"samples/{i}.png").getpixel((4, 4)) for i in range(8)} == {(255, 0, 0)}
+
+
+def test_retrieval_prefers_a_close_second_to_a_repeat_but_not_a_far_one():
+    features = torch.tensor([[1.0, 0], [1, 0.1], [0, 1]])
+    images = SimpleNamespace(rows=np.arange(3), features=features)
+    gallery = Gallery(images, SimpleNamespace(autoencoder=torch.nn.Identity()))
+    assert gallery.nearest(features[[0] * 4], [[]] * 4) == [0, 0, 0, 0]
+    assert gallery.nearest(features[[0] * 4], [[]] * 4, repeat_cost=0.2) == [0, 1, 0, 1]
 
 
 def test_the_context_steers_retrieval_and_two_ranks_score_as_one(home, retrieval_run):
