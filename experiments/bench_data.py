@@ -23,7 +23,7 @@ from layouts import list_images
 from model import PRESETS
 from runtime import HelpFormatter, at_least, progress, run
 
-CONFIG, SETS, STEPS = PRESETS["L"], 5, 100  # one GPU's share of a step, and how many are timed
+CONFIG, SETS, STEPS = PRESETS["L"], 5, 100  # one GPU's share of a step, and half the number of batches that are timed
 
 
 def zeros(shape: tuple[int, ...], rows: range) -> tuple[torch.Tensor, dict[int, str]]:
@@ -46,7 +46,9 @@ def build(photos: Path, folder: Path, files: int, frozen: Frozen) -> None:
 
 
 def resident_mb() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+    """This process's own memory, without the mapped files that the system may drop at any time."""
+    _, resident, mapped, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - mapped) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
 def measure(folder: Path, frozen: Frozen) -> dict[str, float]:
@@ -57,15 +59,16 @@ def measure(folder: Path, frozen: Frozen) -> dict[str, float]:
     latents = frozen.latents(images, folder / "cache")
     batches = Batches(CONFIG, TreeEpisodes(tree, images.classes), images, latents, SETS)
     batches.batch(0, list(range(SETS)))
-    ready, loaded = time.perf_counter(), resident_mb()
-    for step in range(1, STEPS + 1):
+    ready, memory = time.perf_counter(), []
+    for step in range(1, 2 * STEPS + 1):
         batches.batch(step, list(range(SETS)))
+        memory.append(resident_mb() - before)
     return {
         "files": len(files),
         "seconds to the first batch": ready - start,
-        "seconds a batch, one worker": (time.perf_counter() - ready) / STEPS,
-        "MB for index, WordNet and loader": loaded - before,
-        f"MB more after {STEPS} batches": resident_mb() - loaded,
+        "seconds a batch, one worker": (time.perf_counter() - ready) / (2 * STEPS),
+        f"MB added, after {STEPS} batches": memory[STEPS - 1],
+        f"MB added, after {2 * STEPS} batches": memory[-1],
     }
 
 
