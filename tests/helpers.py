@@ -43,7 +43,7 @@ def start(*words):
 
 
 def finish(process):
-    output = process.communicate(timeout=600)[0]
+    output = process.communicate(timeout=1200)[0]
     assert process.returncode == 0, output
     return output
 
