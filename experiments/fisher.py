@@ -79,6 +79,7 @@ def main() -> None:
         for size, score in scores.items():
             report.rows.setdefault(f"sets of {size}", {}).update(score)
     plot.set_xticks(THEIR_SIZES, list(map(str, THEIR_SIZES)))
+    plot.minorticks_off()
     plot.legend()
     figure.savefig(study.out, bbox_inches="tight")
     study.finish(report)
