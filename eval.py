@@ -110,7 +110,7 @@ def score_photos(sampler: Sampler, trials: Trials, judge_name: str) -> Report:
         count = min(20, max(1, len(photos.rows) // len(photos.classes) // 2))
         queries, found = trials.queries.features[[episode.query for episode in episodes]], []
         order = (queries @ F.normalize(photos.features[photos.rows], dim=1).T).argsort(descending=True)
-        for episode, rows in zip(episodes, photos.rows[order[:, :30].numpy()].tolist(), strict=True):
+        for episode, rows in zip(episodes, photos.rows[order[:, : count + 1].numpy()].tolist(), strict=True):
             near = [row for row in rows if row not in trials.barred(episode)][:count]
             found.append(labels[random.Random(episode.seed).choice(near)])
         return found

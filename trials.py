@@ -40,8 +40,11 @@ class Trials:
             return Images(on_first_rank(lambda: list_images(folder, "val", self.nested, hold_out)), frozen, args.cache)
 
         self.photos = read(data_folder(stored, args.data), hold_out=True)
-        others = {folder: read(folder, False) for folder in (args.context_data, args.query_data) if folder}
-        self.context, self.queries = (others.get(f, self.photos) for f in (args.context_data, args.query_data))
+        self.context = read(args.context_data, hold_out=False) if args.context_data else self.photos
+        if args.query_data == args.context_data:
+            self.queries = self.context
+        else:
+            self.queries = read(args.query_data, hold_out=False) if args.query_data else self.photos
         self.tree = hierarchy.Tree(stored["tree"])
         if args.hierarchy:
             known = {*self.tree.classes, *self.photos.classes}
