@@ -6,6 +6,7 @@ import runpy
 import socket
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +22,7 @@ from pretrained import vae_half
 
 ROOT = Path(__file__).resolve().parents[1]
 CLASSES = ["animal/cat", "animal/dog/husky", "animal/dog/pug", "vehicle/bus", "vehicle/café car"]
+COLOURS = [(210, 50, 50), (50, 210, 50), (50, 50, 210), (210, 210, 50), (50, 210, 210), (210, 50, 210)]
 
 
 def script(name, *flags):
@@ -62,34 +64,55 @@ def weights(run):
     return load(Path(run, "ckpt.pt"), None)["weights"]
 
 
-def write_photos(root, classes=CLASSES, count=6, seed=0):
-    """Each class is noise around a colour of its own."""
-    rng = np.random.default_rng(seed)
+def write_photos(root, classes=CLASSES, count=6, seed=0, suffix="png"):
+    """Each class is noise around a colour of its own. The same arguments give the same pixels on any machine."""
+    rng = np.random.RandomState(seed)
     for i, name in enumerate(classes):
         (root / name).mkdir(parents=True, exist_ok=True)
-        colour = np.random.default_rng(i).uniform(40, 215, 3)
+        colour = np.array(COLOURS[i % len(COLOURS)])
         for n in range(count):
             pixels = colour + rng.uniform(-40, 40, (30, 40, 3))
-            Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{n}.png")
+            Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{n}.{suffix}")
     return root
+
+
+def seeded_by_name(tensors):
+    """Values of a sensible size that depend on each tensor's name and shape alone."""
+    values = {}
+    for name, tensor in tensors.items():
+        draws = np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, tensor.shape)
+        is_gain = tensor.ndim == 1 and not name.endswith("bias")
+        spread = 0.1 if tensor.ndim in (1, 3) else tensor[0].numel() ** -0.5
+        values[name] = torch.from_numpy(is_gain + spread * draws).float()
+    return values
 
 
 def write_networks(root):
     """A DINOv2, a VAE and a classifier with a few random weights each, in the published file formats."""
-    torch.manual_seed(0)
     layers = vae_half("encoder", [32] * 4, 1) | vae_half("decoder", [32] * 4, 1)
     layers |= {"quant_conv": nn.Conv2d(8, 8, 1), "post_quant_conv": nn.Conv2d(4, 4, 1)}
     vae = {f"{name}.{key}": x for name, layer in layers.items() for key, x in layer.state_dict().items()}
-    head = {"head.weight": torch.randn(1000, 16), "head.bias": torch.zeros(1000)}
-    dino = ViT(28, 14, 16, 1, 2, 4, 1e-6).state_dict()
-    dino["patchify.weight"].copy_(torch.randn(16, 3, 1, 1) / 196)  # a patch's mean colour, and not its noise
+    head = {"head.weight": torch.zeros(1000, 16), "head.bias": torch.zeros(1000)}
+    dino = seeded_by_name(ViT(28, 14, 16, 1, 2, 4, 1e-6).state_dict())
+    dino["patchify.weight"].copy_(dino["patchify.weight"][..., :1, :1] / 5)  # a patch's mean colour, not its noise
     for name, file, tensors in [
         ("dino", "model", dino),
-        ("judge", "model", ViT(224, 56, 16, 1, 2, 0, 1e-6).state_dict() | head),
-        ("vae", "diffusion_pytorch_model", vae),
+        ("judge", "model", seeded_by_name(ViT(224, 56, 16, 1, 2, 0, 1e-6).state_dict() | head)),
+        ("vae", "diffusion_pytorch_model", seeded_by_name(vae)),
     ]:
         (root / name).mkdir()
         save_file(tensors, root / name / f"{file}.safetensors")
         settings = {"num_attention_heads": 2, "block_out_channels": [32] * 4, "layers_per_block": 1}
         (root / name / "config.json").write_text(json.dumps(settings))
+    return root
+
+
+def write_pairs(root):
+    """Two edits, of three pairs each."""
+    for edit, colour in ("redden", "red"), ("whiten", "white"):
+        (root / edit).mkdir(parents=True)
+        for n in range(3):
+            before = Image.new("RGB", (20, 20), COLOURS[n])
+            before.save(root / edit / f"{n}_before.bmp")
+            Image.blend(before, Image.new("RGB", before.size, colour), 0.5).save(root / edit / f"{n}_after.bmp")
     return root
