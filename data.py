@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cache import Table, cached
-from hierarchy import Tree
-from images import read_images, read_readable
-from layouts import Files
 from model import CONDITION_DROPOUT, Batch, Config
-from pretrained import VAE, DINOv2
-from runtime import RANK, WORLD, say
+from nanovicis.cache import Table, cached
+from nanovicis.folders import FEWEST, Files, list_images
+from nanovicis.hierarchy import Tree
+from nanovicis.images import read_images, read_readable
+from nanovicis.pretrained import VAE, DINOv2
+from nanovicis.runtime import RANK, WORLD, on_first_rank, say
 from toy.autoencoder import Autoencoder
 
 
@@ -211,3 +211,25 @@ class Batches:
             "t": t.contiguous(),
             "keep": keep,
         }
+
+
+def trainable(tree: Tree, classes: dict[str, np.ndarray], files: Files) -> Tree:
+    """The part of the tree whose classes have enough images."""
+    tree = tree.restrict({label for label, rows in classes.items() if len(rows) >= FEWEST})
+    if len(tree.children) < 2:
+        raise ValueError(
+            f"{files.root} gives {len(tree.children)} concept(s), so a context would have nothing to say: sort classes "
+            f"of {FEWEST} or more images into groups, as in animal/cat, animal/dog, vehicle/bus, vehicle/car."
+        )
+    return tree
+
+
+def open_split(stored: dict[str, Any], given: Path | None, split: str, hold_out: bool = True) -> Files:
+    """The one way to open a split of a checkpoint's dataset: by default, in the folder that it was trained on."""
+    folder, dataset = given or Path(stored["data"]), stored["dataset"]
+    if not folder.is_dir():
+        advice = "draw the toy with toy/make_shapes.py" if dataset == "toy" else "pass --data with the images' folder"
+        raise ValueError(f"{folder} is not a folder: {advice}.")
+    if dataset == "toy":
+        return on_first_rank(lambda: list_images(folder))
+    return on_first_rank(lambda: list_images(folder, split, dataset == "folder", hold_out))

@@ -7,28 +7,30 @@ python eval.py --predictions results.csv --hierarchy tree.json
 import argparse
 import hashlib
 import random
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
+from torch import Tensor
 
-import hierarchy
-from data import Images
-from judges import JUDGES, make_judge
-from layouts import list_images
-from metrics import Report, Results, Scores, mean, photo_scores, tasks, toy_episode_scores, toy_scores, with_intervals
-from model import VICIS, load
-from predictions import read_predictions
-from prepare import data_folder
-from runtime import at_least, flags, on_first_rank, pick_device, run, say, share_out
+from data import Frozen, Images, TreeEpisodes, open_split
+from model import VICIS
+from nanovicis import hierarchy
+from nanovicis.checkpoint import load
+from nanovicis.flags import at_least, flags
+from nanovicis.hierarchy import Task, Tree, tasks
+from nanovicis.judges import JUDGES, make_judge
+from nanovicis.predictions import read_predictions
+from nanovicis.report import Report, Results, Scores, entropy, mean, with_intervals
+from nanovicis.runtime import on_first_rank, pick_device, run, say, share_out
 from sample import Gallery, Sampler
-from toy.episodes import ONE, TWO, Concept, ToyEpisodes, title
-from toy.judge import judge
-from trials import Trial, Trials
+from toy.episodes import ToyEpisodes
+from toy.score import score_toy
 
-PAPER_TOY = {"one concept": (90.96, 1.88), "two concepts": (90.57, 1.77)}  # Tab. A
 PAPER_PHOTOS = {  # (set size, random images in the set) -> Tab. 2 and 3
     (2, 0): (44.74, 48.92, 0.719),
     (3, 0): (45.26, 53.51, 0.801),
@@ -40,47 +42,136 @@ PAPER_PHOTOS = {  # (set size, random images in the set) -> Tab. 2 and 3
 PAPER_TASKS = "94e90951a274fdd5"  # a hash of the 622 tasks that the authors' hierarchy gives
 
 
-def score_toy(
-    sampler: Sampler,
-    images: Images,
-    toy: ToyEpisodes,
-    set_size: int = 5,
-    guidance: float | None = None,
-    seed: int = 0,
-    by_size: bool = False,
-) -> Report:
-    """App. A: held-out queries, 100 samples each."""
-    scale = sampler.config.eval_guidance if guidance is None else guidance
+def photo_scores(tree: Tree, results: Results) -> Scores:
+    """Sec. 4.2.2, from the class of each result."""
 
-    def play(concepts: list[Concept], size: int, wrong: bool = False) -> Results:
-        rng, episodes = random.Random(seed), []
-        for i, query in enumerate(rng.sample(toy.held_out, 100)):
-            concept = concepts[i % len(concepts)]
-            shown = rng.choice([c for c in concepts if not set(c) & set(concept)]) if wrong else concept
-            episodes.append((concept, toy.context(rng, shown, size), query))
+    def shares(task: Task, value: str) -> list[float]:
+        """Each class under `value`, as a share of all the task's results, right or wrong."""
+        counts = Counter(results[task])
+        return [n / len(results[task]) for leaf, n in counts.items() if value in tree.path(leaf)]
 
-        def work(start: int) -> list[Scores]:
-            meant, sets, rows = zip(*episodes[start : start + 10], strict=True)
-            latents = sampler.latents(images.context(sets), images.features[rows], 100, scale, 1000 * seed + start)
-            found = judge(sampler.decode(latents)).reshape(len(rows), 100, -1)
-            return list(map(toy_episode_scores, meant, [toy.labels[row] for row in rows], found))
+    accuracies, broad, narrow = defaultdict(list), [], []
+    for concept, query in results:
+        value = tree.instantiation(concept, query)
+        right = shares((concept, query), value)
+        accuracies[concept].append(100 * sum(right))
+        if (value, query) in results:  # the same query under the next, narrower concept
+            broad.append(entropy(right))  # Eq. 5
+            narrow.append(entropy(shares((value, query), value)))
+    return {
+        "per_concept": mean(map(mean, accuracies.values())),
+        "per_instantiation": mean(a for values in accuracies.values() for a in values),
+        "diversity": mean(b / (n + 1) for b, n in zip(broad, narrow, strict=True)),  # Eq. 4
+        "entropy_broad": mean(broad),
+        "entropy_narrow": mean(narrow),
+    }
 
-        scores = [episode for part in share_out(work, list(range(0, 100, 10)), "scoring") for episode in part]
-        return {concept: scores[i :: len(concepts)] for i, concept in enumerate(concepts)}
 
-    report = Report(f"Toy: 100 held-out queries x 100 samples, sets of {set_size}, guidance {scale:g}")
-    for name, concepts in ("one concept", ONE), ("two concepts", TWO):
-        results = play(concepts, set_size)
-        report.rows[name] = with_intervals(toy_scores, results)
-        for concept in concepts:
-            report.rows[f"  {title(concept)}"] = with_intervals(toy_scores, {concept: results[concept]})
-        report.rows[f"{name}, wrong context"] = with_intervals(toy_scores, play(concepts, set_size, wrong=True))
-        if set_size == 5:
-            report.rows[f"{name}, the paper"] = dict(zip(("accuracy", "entropy"), PAPER_TOY[name], strict=True))
-        for size in range(2, 8) if by_size else ():
-            report.rows[f"{name}, sets of {size}"] = with_intervals(toy_scores, play(concepts, size))
-    report.notes.append("Chance is 13.85% for one concept and 1.87% for two. Mean entropy is at most 2.01.")
-    return report
+class Trial(NamedTuple):
+    task: Task
+    context: list[int]  # rows of Trials.context
+    query: int  # a row of Trials.queries
+    seed: int
+
+
+class Trials:
+    def __init__(self, stored: dict[str, Any], frozen: Frozen, args: argparse.Namespace):
+        """`stored` is the checkpoint, and `args` are the flags of eval.py."""
+        self.nested = stored["dataset"] == "folder"
+        self.set_size, self.noise, self.seed = args.set_size, args.noise, args.seed
+        self.guidance = frozen.config.eval_guidance if args.guidance is None else args.guidance
+        self.chunk = 256 if frozen.retrieves else 16  # episodes that are answered together
+        self.episodes = args.episodes or (100 if frozen.config.patch_tokens else 20 if frozen.retrieves else 2)
+        if self.noise >= self.set_size:
+            raise ValueError("--noise would replace the whole set: lower it, or raise --set-size.")
+
+        def read(folder: Path | None, hold_out: bool) -> Images:
+            return Images(open_split(stored, folder, "val", hold_out), frozen, args.cache)
+
+        self.photos = read(args.data, hold_out=True)
+        self.context = read(args.context_data, hold_out=False) if args.context_data else self.photos
+        if args.query_data == args.context_data:
+            self.queries = self.context
+        else:
+            self.queries = read(args.query_data, hold_out=False) if args.query_data else self.photos
+        self.tree = hierarchy.Tree(stored["tree"])
+        if args.hierarchy:
+            known = {*self.tree.classes, *self.photos.classes}
+            self.tree = hierarchy.from_json(args.hierarchy, known).restrict(known)
+        top = args.subtree or ("animal.n.01" if "animal.n.01" in self.tree.children else None)
+        if top and top not in self.tree.children:
+            raise ValueError(f"{top} is not in the tree: choose --subtree from {', '.join(self.tree.children)}.")
+
+        self.sets = self.context_sets()
+        everything = tasks(self.tree, top)
+        # Beside the query, its class needs another photo: for the context, and for retrieval to find.
+        fewest = 2 if self.queries in (self.context, self.photos) else 1
+        askable = {label for label, rows in self.queries.classes.items() if len(rows) >= fewest}
+        self.tasks = [(c, q) for c, q in everything if c in self.sets.concepts and q in askable]
+        if not self.tasks:
+            raise ValueError(f"No concept has a context and a query in {self.queries.files.root}: add photos.")
+        if len(self.tasks) < len(everything):
+            say(f"Scoring {len(self.tasks)} of {len(everything)} tasks: the others lack context or query images.")
+
+    def context_sets(self) -> TreeEpisodes:
+        """The tree over the context's classes. WordNet places those that the model never saw (ImageNet-21k)."""
+        paths = []
+        for label in self.context.classes:
+            foreign = self.context is not self.photos and not self.nested
+            node = hierarchy.place(self.tree, label) if foreign else label
+            if node in self.tree.leaves:
+                paths.append(self.tree.path(node) + [label] * (node != label))
+        # A class of the tree may now have unseen kinds below it; its own images then move down beside them.
+        classes, parents = dict(self.context.classes), {path[-2] for path in paths}
+        for path in paths:
+            if path[-1] in parents:
+                classes[f"{path[-1]} itself"] = classes[path[-1]]
+                path.append(f"{path[-1]} itself")
+        sets = TreeEpisodes(hierarchy.from_paths(paths), classes, spare=1)
+        sets.concepts = [c for c in self.tree.children if len(sets.tree.children.get(c, ())) > 1]
+        return sets
+
+    def draw(self, wrong_context: bool = False, random_query: bool = False) -> list[Trial]:
+        """Each task's episodes. A control changes one thing in them and leaves the rest as it was."""
+        trials, same = [], self.queries is self.context
+        unrelated = {c: sorted({*self.tree.unrelated(c)} & {*self.sets.concepts}) for c in self.sets.concepts}
+        for concept, leaf in self.tasks:
+            for episode in range(self.episodes if unrelated[concept] or not wrong_context else 0):
+                rng = random.Random(ascii([self.seed, concept, leaf, episode]))
+                context = self.sets.context(rng, concept, self.set_size)
+                unseen = [row for row in self.queries.classes[leaf].tolist() if not (same and row in context)]
+                query = rng.choice(unseen)
+                if wrong_context:
+                    context = self.sets.context(rng, rng.choice(unrelated[concept]), self.set_size)
+                for place in rng.sample(range(self.set_size), self.noise):
+                    context[place] = int(self.context.rows[rng.randrange(len(self.context.rows))])
+                if random_query:
+                    query = int(self.queries.rows[rng.randrange(len(self.queries.rows))])
+                trials.append(Trial((concept, leaf), context, query, rng.getrandbits(63)))
+        return trials
+
+    def play(self, name: str, episodes: list[Trial], answer: Callable[[list[Trial]], list[str]]) -> Results:
+        """The class that `answer` gives for each episode, by task. The ranks share out the work."""
+        chunks = [episodes[start : start + self.chunk] for start in range(0, len(episodes), self.chunk)]
+        results: Results = {}
+        for episode, found in zip(episodes, chain(*share_out(answer, chunks, name)), strict=True):
+            results.setdefault(episode.task, []).append(found)
+        return results
+
+    def latents(self, sampler: Sampler, episodes: list[Trial]) -> Tensor:
+        """The model's answer to each episode."""
+        context = self.context.context([episode.context for episode in episodes])
+        queries = self.queries.features[[episode.query for episode in episodes]]
+        return sampler.latents(context, queries, 1, self.guidance, episodes[0].seed)
+
+    def barred(self, trial: Trial) -> list[int]:
+        """Retrieval may not return the query. Barring the context too could leave a small class no right answer."""
+        return [trial.query] if self.queries is self.photos else []
+
+    def __str__(self) -> str:
+        concepts, noise = len({concept for concept, _ in self.tasks}), f" with {self.noise} random" * bool(self.noise)
+        episodes = f"{len(self.tasks)} tasks x {self.episodes} episodes"
+        return f"{concepts} concepts, {episodes}, sets of {self.set_size}{noise}"
 
 
 def score_results(report: Report, name: str, tree: hierarchy.Tree, results: Results, groups: bool = False) -> None:
@@ -193,9 +284,8 @@ def main(args: argparse.Namespace, kind: Any = VICIS) -> None:
         elif args.noise or args.context_data or args.query_data or args.subtree or args.episodes or args.hierarchy:
             raise ValueError(f"{args.ckpt} was trained on the toy: leave out the flags that serve photos.")
         else:
-            data = data_folder(stored, args.data)
-            images = Images(on_first_rank(lambda: list_images(data)), sampler.frozen, args.cache)
-            toy = ToyEpisodes(data, images.files)
+            images = Images(open_split(stored, args.data, "val"), sampler.frozen, args.cache)
+            toy = ToyEpisodes(images.files.root, images.files)
             report = score_toy(sampler, images, toy, args.set_size, args.guidance, args.seed, by_size=kind is VICIS)
     say(str(report))
     if args.json:

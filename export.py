@@ -6,8 +6,9 @@ python export.py --ckpt runs/toy/ckpt.pt --out toy.pt
 import argparse
 from pathlib import Path
 
-from model import load, save
-from runtime import HelpFormatter, run
+from nanovicis.checkpoint import load, save
+from nanovicis.flags import HelpFormatter
+from nanovicis.runtime import run
 
 
 def main() -> None:

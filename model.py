@@ -9,10 +9,8 @@ The encoder and the autoencoder that makes the latents are frozen; one flow loss
 Shapes: B sets, N context images, P query-target pairs a set, K directions, T tokens, D width.
 """
 
-import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -290,36 +288,3 @@ class VICIS(nn.Module):
         condition = self.instantiate(context, query).flatten(0, 1)
         latents = flow_sample(self.generator, noise.flatten(0, 1), condition, guidance, self.config.flow_steps)
         return latents.view_as(noise)
-
-
-FORMAT = 1  # of checkpoints; docs/reference.md lists what they hold
-
-
-def save(path: Path, contents: dict[str, Any]) -> None:
-    """Write a checkpoint whole or not at all: the old file stays until the new one is on the disk."""
-    temporary = path.with_name(path.name + ".tmp")
-    try:
-        with open(temporary, "wb") as file:
-            torch.save({**contents, "format": FORMAT, "config": asdict(contents["config"])}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
-        temporary.unlink(missing_ok=True)
-        raise OSError(f"Cannot write {path}: free some disk space; any earlier checkpoint is intact.") from error
-
-
-def load(path: str | Path, kind: str | None = "VICIS") -> dict[str, Any]:
-    """Read a checkpoint of this `kind` of model. Only tensors and plain values load, so it cannot run code."""
-    if not Path(path).is_file():
-        raise ValueError(f"{path} is not a file: give the ckpt.pt that train.py wrote.")
-    try:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
-        version, stored_kind = int(contents["format"]), contents["kind"]
-    except Exception as error:  # a foreign or damaged file fails in many ways
-        raise ValueError(f"{path} is damaged or no nanoVICIS checkpoint: give one that train.py wrote.") from error
-    if version > FORMAT:
-        raise ValueError(f"{path} has checkpoint format {version}: update nanoVICIS, which reads up to {FORMAT}.")
-    if kind and stored_kind != kind:
-        raise ValueError(f"{path} holds a {stored_kind} model: open it with the script that trained it.")
-    return {**contents, "config": Config(**contents["config"])}

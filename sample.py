@@ -15,10 +15,12 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from data import Frozen, Images
-from images import Picture, read_images, sheet, to_pil
-from layouts import list_images
-from model import VICIS, load
-from runtime import at_least, autocast, flags, pick_device, run
+from model import VICIS
+from nanovicis.checkpoint import load
+from nanovicis.flags import at_least, flags
+from nanovicis.folders import list_images
+from nanovicis.images import Picture, read_images, sheet, to_pil
+from nanovicis.runtime import autocast, pick_device, run
 
 
 class Gallery:

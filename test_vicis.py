@@ -14,13 +14,15 @@ import torch
 import torch.nn.functional as F
 
 from data import TreeEpisodes
-from hierarchy import Tree
-from metrics import photo_scores, tasks, toy_episode_scores, toy_scores, with_intervals
+from eval import photo_scores
 from model import PRESETS, VICIS, flow_loss, flow_sample, project
-from optim import orthogonalise, schedule
+from nanovicis.hierarchy import Tree, tasks
+from nanovicis.report import with_intervals
 from toy.episodes import ONE, TWO, ToyEpisodes
 from toy.judge import judge
 from toy.make_shapes import LABELS, draw, filename
+from toy.score import toy_episode_scores, toy_scores
+from train import orthogonalise, schedule
 
 SMALL = replace(PRESETS["tiny"], feature_dim=8, width=32, depth=1, set_width=32, set_depth=1, flow_steps=2)
 TREE = Tree({"animal": ["dog", "cat", "eel"], "dog": ["pug", "husky"], "cat": ["lion", "lynx"], "car": ["van", "cab"]})

@@ -22,17 +22,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from data import PCA, Frozen
-from flops import peak_flops, step_flops
 from model import PRESETS, VICIS, Batch, Config, ViT
-from optim import make_optimizers
-from pretrained import vae_half
-from runtime import at_least, autocast, flags, pick_device, run, synchronize
+from nanovicis.flags import at_least, flags
+from nanovicis.meter import peak_flops, step_flops
+from nanovicis.pretrained import vae_half
+from nanovicis.runtime import autocast, pick_device, run, synchronize
 from toy.autoencoder import Autoencoder
-from train import make_objective, train_step
+from train import make_objective, make_optimizers, train_step
 
 PAPER_SETS, PAPER_PAIRS = 74_000 * 80, 30  # the paper's schedule
 
@@ -91,12 +90,15 @@ def random_batch(config: Config, sets: int, size: int, cached: bool) -> Batch:
     }
 
 
+def counted_flops(config: Config, size: int) -> float:
+    with torch.device("meta") as nowhere:
+        return step_flops(VICIS(config), RandomFrozen(config, nowhere), random_batch(config, 1, size, cached=True))
+
+
 def count(config: Config, size: int, micro_sets: int, recompute: bool) -> dict[str, float]:
     """What a step needs, from tensors that have shapes and no data."""
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        objective = make_objective(VICIS(config), RandomFrozen(config, torch.device("meta")), False, False)
-        objective(random_batch(config, config.sets, size, cached=True)).backward()
-    parameters, kept = sum(p.numel() for p in objective.parameters()), {}
+    with torch.device("meta"):
+        parameters, kept = sum(p.numel() for p in VICIS(config).parameters()), {}
 
     def keep(x: Tensor) -> Tensor:
         kept[id(x.untyped_storage())] = x.untyped_storage()
@@ -108,8 +110,7 @@ def count(config: Config, size: int, micro_sets: int, recompute: bool) -> dict[s
     encoder = config.patch_tokens * sum(p.numel() for p in frozen.networks[0].parameters())
     return {
         "million_parameters": parameters / 1e6,
-        "gflop_a_step": step_flops(config, size) / 1e9,
-        "gflop_a_step_by_torch": counter.get_total_flops() / 1e9,
+        "gflop_a_step": counted_flops(config, size) / 1e9,
         # fp32 weights, gradients and Adam's two moments; the encoder; what an eager bf16 step keeps for its backward
         "estimated_gpu_gb": (16 * parameters + 4 * encoder + sum(storage.nbytes() for storage in kept.values())) / 1e9,
     }
@@ -159,8 +160,8 @@ def measure(config: Config, args: argparse.Namespace, device: torch.device) -> d
         sampling = seconds(partial(model.generate, *inputs), device, args.seconds / 5)
         model.config = replace(config, flow_steps=1)
         first = seconds(partial(model.generate, *inputs), device, args.seconds / 5)
-    flops = step_flops(config, args.set_size)
-    paper_flops = step_flops(replace(config, sets=PAPER_SETS, pairs=PAPER_PAIRS), 4)
+    flops = counted_flops(config, args.set_size)
+    paper_flops = counted_flops(replace(config, sets=PAPER_SETS, pairs=PAPER_PAIRS), 4)
     return {
         "seconds_plain": plain,
         "seconds_cached": cached,

@@ -16,12 +16,13 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import hierarchy
-from cache import cached
 from data import Batches, Frozen, Images, TreeEpisodes
-from layouts import list_images
 from model import PRESETS
-from runtime import HelpFormatter, at_least, progress, run
+from nanovicis import hierarchy
+from nanovicis.cache import cached
+from nanovicis.flags import HelpFormatter, at_least
+from nanovicis.folders import list_images
+from nanovicis.runtime import progress, run
 
 CONFIG, SETS, STEPS = PRESETS["L"], 5, 100  # one GPU's share of a step, and half the number of batches that are timed
 

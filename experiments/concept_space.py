@@ -14,8 +14,8 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from experiments.study import Study, principal_axes, study_flags
-from metrics import Report
-from runtime import run
+from nanovicis.report import Report
+from nanovicis.runtime import run
 from toy.make_shapes import ATTRIBUTES, CELL, draw
 
 

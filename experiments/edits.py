@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from images import open_image
-from layouts import Files, walk
-from runtime import say
+from nanovicis.folders import Files, walk
+from nanovicis.images import open_image
+from nanovicis.runtime import say
 from toy.episodes import ToyEpisodes, is_held_out
 from toy.make_shapes import COLOURS, SHAPES
 

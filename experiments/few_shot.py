@@ -13,9 +13,10 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from data import Images
 from experiments.study import Study, averaged, principal_axes, study_flags
-from layouts import list_images
-from metrics import Report
-from runtime import at_least, run
+from nanovicis.flags import at_least
+from nanovicis.folders import list_images
+from nanovicis.report import Report
+from nanovicis.runtime import run
 
 WAYS, QUERIES = 5, 5  # classes in an episode, and queries of each
 

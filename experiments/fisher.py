@@ -13,8 +13,9 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from experiments.study import Study, averaged, principal_axes, study_flags
-from metrics import Report
-from runtime import at_least, run
+from nanovicis.flags import at_least
+from nanovicis.report import Report
+from nanovicis.runtime import run
 
 OUR_SIZES = [2, 3, 5, 7]
 THEIR_SIZES = [*OUR_SIZES, 10, 20, 30, 50, 70]

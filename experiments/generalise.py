@@ -12,10 +12,10 @@ from PIL import Image, ImageDraw, ImageFilter
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from experiments.study import Study, class_name, study_flags
-from hierarchy import Tree, place
-from images import Picture, open_image
-from layouts import list_images
-from runtime import run
+from nanovicis.folders import list_images
+from nanovicis.hierarchy import Tree, place
+from nanovicis.images import Picture, open_image
+from nanovicis.runtime import run
 
 Row = tuple[str, list[Picture], Picture]  # a title, a context and a query
 

@@ -13,10 +13,10 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from experiments.study import Study, study_flags
-from images import sheet, to_pil
-from metrics import Report, entropy, mean
 from model import flow_sample, project
-from runtime import run
+from nanovicis.images import sheet, to_pil
+from nanovicis.report import Report, entropy, mean
+from nanovicis.runtime import run
 from toy.judge import judge
 from toy.make_shapes import ATTRIBUTES
 

@@ -12,15 +12,15 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from eval import eval_flags, score_results
-from images import open_image, read_images, to_pil
-from judges import make_judge
-from layouts import entries
-from metrics import Report
-from model import VICIS, load
-from runtime import pick_device, progress, run
+from eval import Trial, Trials, eval_flags, score_results
+from model import VICIS
+from nanovicis.checkpoint import load
+from nanovicis.folders import entries
+from nanovicis.images import open_image, read_images, to_pil
+from nanovicis.judges import make_judge
+from nanovicis.report import Report
+from nanovicis.runtime import pick_device, progress, run
 from sample import Sampler
-from trials import Trial, Trials
 
 
 def export(trials: Trials, names: dict[int, str], episodes: list[Trial], folder: Path) -> None:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data import Images, TreeEpisodes
-from hierarchy import Tree, imagenet_classes
-from layouts import list_images
-from metrics import Report, Scores
-from model import VICIS, load
-from prepare import data_folder
-from runtime import at_least, flags, pick_device
+from data import Images, TreeEpisodes, open_split
+from model import VICIS
+from nanovicis.checkpoint import load
+from nanovicis.flags import at_least, flags
+from nanovicis.hierarchy import Tree, imagenet_classes
+from nanovicis.report import Report, Scores
+from nanovicis.runtime import pick_device
 from sample import Gallery, Sampler
 from toy.episodes import ToyEpisodes
 from toy.make_shapes import ATTRIBUTES
@@ -41,10 +41,9 @@ class Study:
         self.out.parent.mkdir(parents=True, exist_ok=True)
         self.sampler = Sampler.of(stored, VICIS, pick_device(args.device))
         self.rng, self.tree = random.Random(args.seed), Tree(stored["tree"])
-        data, is_toy = data_folder(stored, args.data), stored["dataset"] == "toy"
-        files = list_images(data) if is_toy else list_images(data, "val", stored["dataset"] == "folder")
+        files = open_split(stored, args.data, "val")
         self.images = Images(files, self.sampler.frozen, args.cache)
-        self.toy = ToyEpisodes(data, files) if is_toy else None
+        self.toy = ToyEpisodes(files.root, files) if stored["dataset"] == "toy" else None
         if self.sampler.frozen.retrieves:
             self.sampler.gallery = Gallery(self.images, self.sampler.frozen)
 

@@ -21,15 +21,15 @@ import train
 from data import Batches, Frozen, Images
 from experiments.edits import Edits, PairFiles, drawn_edits
 from experiments.study import averaged
-from hierarchy import Tree
-from metrics import Report
 from model import VICIS, Config
-from prepare import describe, encode, prepare
-from runtime import on_first_rank, run, say
+from nanovicis.flags import training_flags
+from nanovicis.hierarchy import Tree
+from nanovicis.report import Report
+from nanovicis.runtime import on_first_rank, run
 from sample import Sampler
-from settings import settle, training_flags
 from toy.episodes import ToyEpisodes
 from toy.judge import judge
+from train import encode, prepare
 
 TOY = {"directions": 16, "direction_dim": 32, "max_set_size": 4, "steps": 2000}  # the whole query must pass Eq. 1
 
@@ -54,8 +54,9 @@ class Transformations(VICIS):
         self.set_learner.embed = PairEmbedding(self.set_learner.embed, config)  # type: ignore[assignment]
 
 
-def score(sampler: Sampler, images: Images, toy: ToyEpisodes, edits: Edits) -> Report:
+def score(sampler: Sampler, images: Images, edits: Edits) -> Report:
     """A result is right if all four of its attributes are those of the edited query."""
+    toy = ToyEpisodes(images.files.root, images.files)
     rng, size, scores = random.Random(0), min(3, sampler.config.max_set_size), dict[str, list[float]]()
 
     def accuracies(shown: Sequence[str], pairs: Sequence[tuple[int, int]]) -> list[float]:
@@ -76,13 +77,13 @@ def score(sampler: Sampler, images: Images, toy: ToyEpisodes, edits: Edits) -> R
 
 def data(args: argparse.Namespace, config: Config, stored: dict[str, Any]) -> tuple[Frozen, Images, Edits, Any]:
     if args.dataset == "toy":
-        frozen, images, toy, _ = prepare(args, config, stored)
-        return frozen, images, drawn_edits(toy), toy
+        frozen, images, toy, tree = prepare(args, config, stored)
+        return frozen, images, drawn_edits(toy), tree
     if config.autoencoder == "pca":
         raise ValueError("Preset `retrieval` cannot draw an edit: pass --model tiny, B or L.")
     files = on_first_rank(lambda: PairFiles(args.data))
     frozen, images = encode(args, config, stored, files, list(range(len(files))))
-    return frozen, images, files.edits(set(images.rows.tolist())), None
+    return frozen, images, files.edits(set(images.rows.tolist())), Tree({})
 
 
 def main() -> None:
@@ -90,19 +91,7 @@ def main() -> None:
     parser.set_defaults(out=Path("runs/transformations"))
     if (args := parser.parse_args()).dataset == "toy" and not (args.init or (args.out / "ckpt.pt").exists()):
         parser.set_defaults(**TOY)
-    args = parser.parse_args()
-    config, stored = settle(args, Transformations.__name__)
-    frozen, images, edits, toy = data(args, config, stored)
-    batches = Batches(config, edits, images, frozen.latents(images, args.cache), args.micro_sets)
-    sampler = Sampler(train.new_model(Transformations, frozen, stored), frozen)
-
-    def preview() -> None:
-        train.draw_preview(sampler, images, edits, args.preview, args.out / "samples.png")
-
-    about = describe(args, images, Tree({}))
-    train.train(sampler.model, frozen, batches, args, about, stored.pop("training", None), preview)
-    if toy:
-        say(str(score(sampler, images, toy, edits)))
+    train.main(parser.parse_args(), Transformations, Batches, data, score)
 
 
 if __name__ == "__main__":

@@ -14,12 +14,13 @@ from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from experiments.study import Study, study_flags
-from hierarchy import Tree, imagenet_classes, place
-from images import read_images, to_pil
-from judges import JUDGES
-from metrics import Report
-from pretrained import Classifier
-from runtime import at_least, progress, run
+from nanovicis.flags import at_least
+from nanovicis.hierarchy import Tree, imagenet_classes, place
+from nanovicis.images import read_images, to_pil
+from nanovicis.judges import JUDGES
+from nanovicis.pretrained import Classifier
+from nanovicis.report import Report
+from nanovicis.runtime import progress, run
 
 OUTCOMES = ["copied query", "wrong concept", "unrelated", "correct"]
 COPY_DISTANCE = 0.1  # the cosine distance between features under which a result is a copy of the query

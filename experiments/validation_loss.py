@@ -12,12 +12,11 @@ from typing import Any
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from data import Batches, TreeEpisodes
+from data import Batches, TreeEpisodes, trainable
 from experiments.study import Study, averaged, study_flags
-from metrics import Report
 from model import Batch
-from prepare import trainable
-from runtime import run
+from nanovicis.report import Report
+from nanovicis.runtime import run
 
 TIMES = [0.1, 0.3, 0.5, 0.7, 0.9]  # 0 is noise
 

@@ -21,8 +21,8 @@ import eval
 import train
 from data import Batches
 from model import Adapter, Batch, Block, Config, SiT, flow_loss, flow_sample
-from runtime import run
-from settings import training_flags
+from nanovicis.flags import training_flags
+from nanovicis.runtime import run
 
 CELLS = 4  # of context
 

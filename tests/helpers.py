@@ -17,8 +17,9 @@ from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
 
-from model import ViT, load
-from pretrained import vae_half
+from model import ViT
+from nanovicis.checkpoint import load
+from nanovicis.pretrained import vae_half
 
 ROOT = Path(__file__).resolve().parents[1]
 CLASSES = ["animal/cat", "animal/dog/husky", "animal/dog/pug", "vehicle/bus", "vehicle/café car"]

@@ -4,7 +4,6 @@ import json
 import random
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,14 +11,15 @@ import torch
 from helpers import refusal, script, write_photos
 from PIL import Image
 
-import hierarchy
-from experiments import bench, concept_space, edits, few_shot, fisher, generalise, interpolate, two_objects
+from experiments import concept_space, edits, few_shot, fisher, generalise, interpolate, two_objects
 from experiments.study import principal_axes
 from experiments.transformations import Transformations
 from experiments.validation_loss import losses
 from experiments.visual_prompting import VisualPrompting
-from images import read_image
-from model import PRESETS, VICIS, load
+from model import PRESETS, VICIS
+from nanovicis import hierarchy
+from nanovicis.checkpoint import load
+from nanovicis.images import read_image
 from test_vicis import SMALL, TREE, random_batch, woken
 from toy.episodes import ToyEpisodes, is_held_out
 from toy.make_shapes import LABELS, filename
@@ -164,13 +164,6 @@ def test_exported_episodes_score_as_eval_does_and_missing_outputs_count(tiny_run
     Path("episodes/outputs/000003.png").unlink()
     assert figures(other, "score")["per_instantiation"] == pytest.approx(100 * 23 / 24)
     assert "1 of 24 outputs are missing" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("name", PRESETS)
-def test_counted_flops_agree_with_torch(name):
-    config = PRESETS[name]
-    figures = bench.count(replace(config, depth=2, set_depth=2, sets=2), 4, 1, False)
-    assert figures["gflop_a_step"] == pytest.approx(figures["gflop_a_step_by_torch"], rel=0.03)
 
 
 def test_bf16_follows_the_fp32_loss():

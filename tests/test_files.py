@@ -12,13 +12,12 @@ import torch
 from helpers import CLASSES, write_photos
 from PIL import Image
 
-import cache
-import hierarchy
 from data import Frozen, Images
-from images import read_image
-from layouts import list_images
 from model import PRESETS
-from predictions import read_predictions
+from nanovicis import cache, hierarchy
+from nanovicis.folders import list_images
+from nanovicis.images import read_image
+from nanovicis.predictions import read_predictions
 
 WNIDS = ["n01440764", "n01443537"]
 TREE = hierarchy.Tree({"animal": ["dog", "café cat"], "dog": ["pug", "husky"]})

@@ -11,7 +11,8 @@ from helpers import ROOT, script, write_networks, write_pairs, write_photos
 
 from experiments.transformations import Transformations
 from experiments.visual_prompting import VisualPrompting
-from model import VICIS, load
+from model import VICIS
+from nanovicis.checkpoint import load
 from sample import Sampler
 
 STORED = ROOT / "tests/format1"

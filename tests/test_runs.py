@@ -18,7 +18,8 @@ from helpers import ROOT, finish, free_port, refusal, script, start, torchrun, w
 from PIL import Image
 
 import train
-from model import VICIS, load
+from model import VICIS
+from nanovicis.checkpoint import load
 from sample import Gallery
 
 TRAIN = ROOT / "train.py"
@@ -82,7 +83,8 @@ def test_after_a_rank_dies_one_process_continues_the_same_run(tiny, unbroken):
 def test_gradients_are_exchanged_once_a_step():
     Path("count.py").write_text(f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
-import torch, train, runtime
+import torch, train
+from nanovicis import runtime
 from test_vicis import SMALL, random_batch, woken
 from experiments.bench import RandomFrozen
 device, calls = runtime.pick_device("cpu"), []

@@ -16,14 +16,14 @@ import pytest
 import torch
 from helpers import ROOT, finish, script, start, write_photos
 
-import hierarchy
 from experiments.bench import RandomFrozen, random_batch
-from images import read_images
-from layouts import list_images
-from model import PRESETS, VICIS, load
-from optim import make_optimizers
-from pretrained import VAE, Classifier, DINOv2
-from train import make_objective, train_step
+from model import PRESETS, VICIS
+from nanovicis import hierarchy
+from nanovicis.checkpoint import load
+from nanovicis.folders import list_images
+from nanovicis.images import read_images
+from nanovicis.pretrained import VAE, Classifier, DINOv2
+from train import make_objective, make_optimizers, train_step
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hierarchy import is_wnid
-from runtime import say
+from nanovicis.hierarchy import is_wnid
+from nanovicis.runtime import say
 
 CLUTTER = re.compile(r"^\.|^__MACOSX$|^@eaDir$|^Icon\r$|\.(txt|md|csv|json|xml|xmp|aae|db|ini|tar|zip)$", re.I)
 VALIDATION = ("val", "valid", "validation")
@@ -103,8 +103,6 @@ def list_images(root: Path, split: str | None = None, nested: bool = True, hold_
     A class is a whole path such as animal/dog/pug if `nested`, and otherwise the first folder of the path.
     Without `hold_out`, a folder that has no validation split serves whole as one.
     """
-    if not root.is_dir():
-        raise ValueError(f"{root} is not a folder: give the one that holds the images.")
     if split is None:
         found = [(folder, files, [""] * len(files)) for folder, files, _ in walk(root) if files]
         if not found:

@@ -1,9 +1,8 @@
-"""The paper's measures as pure functions of labels, with their intervals, and the tables that show them."""
+"""Scores with their intervals, and the tables that show them."""
 
 import json
 import math
 import random
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,9 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from hierarchy import Tree
-
-Task = tuple[str, str]  # a concept, and the class of the query
 Results = dict[Any, list[Any]]  # each task's episodes
 Scores = dict[str, float]
 
@@ -26,53 +22,6 @@ def mean(values: Iterable[float]) -> float:
 
 def entropy(shares: Iterable[float]) -> float:
     return sum(p * math.log(1 / p) for p in shares)
-
-
-def tasks(tree: Tree, top: str | None = None) -> list[Task]:
-    """Every class under `top`, with every concept from `top` down to it."""
-    concepts = [concept for concept in tree.children if top is None or top in tree.path(concept)]
-    return [(concept, leaf) for concept in concepts for leaf in tree.leaves[concept]]
-
-
-def photo_scores(tree: Tree, results: Results) -> Scores:
-    """Sec. 4.2.2, from the class of each result."""
-
-    def shares(task: Task, value: str) -> list[float]:
-        """Each class under `value`, as a share of all the task's results, right or wrong."""
-        counts = Counter(results[task])
-        return [n / len(results[task]) for leaf, n in counts.items() if value in tree.path(leaf)]
-
-    accuracies, broad, narrow = defaultdict(list), [], []
-    for concept, query in results:
-        value = tree.instantiation(concept, query)
-        right = shares((concept, query), value)
-        accuracies[concept].append(100 * sum(right))
-        if (value, query) in results:  # the same query under the next, narrower concept
-            broad.append(entropy(right))  # Eq. 5
-            narrow.append(entropy(shares((value, query), value)))
-    return {
-        "per_concept": mean(map(mean, accuracies.values())),
-        "per_instantiation": mean(a for values in accuracies.values() for a in values),
-        "diversity": mean(b / (n + 1) for b, n in zip(broad, narrow, strict=True)),  # Eq. 4
-        "entropy_broad": mean(broad),
-        "entropy_narrow": mean(narrow),
-    }
-
-
-def toy_episode_scores(concept: tuple[int, ...], query: tuple[int, ...], samples: np.ndarray) -> Scores:
-    """App. A, from the judged labels (samples, 4). Accuracy is strict; entropy is over the attributes left free."""
-    clean = samples[samples[:, 0] >= 0]
-    free = [Counter(clean[:, a].tolist()) for a in range(len(query)) if a not in concept]
-    return {
-        "accuracy": 100 * float((samples == query)[:, concept].all(1).mean()),
-        "entropy": mean(entropy(n / len(clean) for n in counts.values()) for counts in free),
-    }
-
-
-def toy_scores(results: Results) -> Scores:
-    """The mean over episodes of `toy_episode_scores`."""
-    episodes = [episode for group in results.values() for episode in group]
-    return {key: mean(episode[key] for episode in episodes) for key in episodes[0]}
 
 
 def with_intervals(score: Callable[[Results], Scores], results: Results, draws: int = 100) -> Scores:

@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
-from layouts import Files
+from nanovicis.folders import Files
 
 Picture = str | Path | Image.Image
 FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF"]

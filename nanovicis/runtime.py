@@ -1,14 +1,15 @@
 """The machinery under the scripts: devices, the ranks of torchrun, signals, and how errors reach the user."""
 
-import argparse
 import os
 import signal
 import sys
+import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -35,28 +36,6 @@ def run(main: Callable[[], object], memory_advice: str = "use a smaller preset")
     if dist.is_initialized():
         gather(None)  # no rank leaves while another still talks to it
         dist.destroy_process_group()
-
-
-class HelpFormatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
-    def _get_help_string(self, action: argparse.Action) -> str | None:
-        return action.help if action.default is None else super()._get_help_string(action)
-
-
-def flags(description: str | None) -> argparse.ArgumentParser:
-    """A parser with the flags that every script has."""
-    parser = argparse.ArgumentParser(description=description, formatter_class=HelpFormatter, allow_abbrev=False)
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="where to compute")
-    parser.add_argument("--cache", default="cache", help="folder for the frozen networks' outputs")
-    return parser
-
-
-def at_least(lowest: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < lowest:
-            raise argparse.ArgumentTypeError(f"must be at least {lowest}")
-        return int(text)
-
-    return integer
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -160,3 +139,20 @@ def prefetched(batches: Any, steps: range, workers: int, device: torch.device) -
 
 def synchronize(device: torch.device) -> None:
     getattr(torch, device.type).synchronize()
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """Write a file whole or not at all: an old one stays until the new one is on the disk."""
+    temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(temporary, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
+        with suppress(OSError):
+            temporary.unlink()
+        raise OSError(f"Cannot write {path}: free some disk space; any earlier version is intact.") from error

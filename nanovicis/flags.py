@@ -2,17 +2,41 @@
 
 import argparse
 import math
+from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from model import PRESETS, Config, load
-from runtime import WORLD, at_least, flags, on_first_rank, pick_device, say
+from model import PRESETS, Config
+from nanovicis.checkpoint import load
+from nanovicis.runtime import WORLD, on_first_rank, pick_device, say
 
 DEFAULT_PRESETS = {"toy": "toy", "imagenet": "L", "folder": "retrieval"}
 NAMES = [field.name for field in fields(Config)]
 ARCHITECTURE = NAMES[: NAMES.index("steps")]  # what fine-tuning cannot change
 MAY_BE_ZERO = {"fit_steps", "adapter_width", "muon_lr", "warmup", "decay", "guidance", "eval_guidance", "seed"}
+
+
+class HelpFormatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        return action.help if action.default is None else super()._get_help_string(action)
+
+
+def flags(description: str | None) -> argparse.ArgumentParser:
+    """A parser with the flags that every script has."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=HelpFormatter, allow_abbrev=False)
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="where to compute")
+    parser.add_argument("--cache", default="cache", help="folder for the frozen networks' outputs")
+    return parser
+
+
+def at_least(lowest: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"must be at least {lowest}")
+        return int(text)
+
+    return integer
 
 
 def flag(name: str) -> str:
@@ -77,8 +101,6 @@ def check(config: Config) -> None:
 def settle(args: argparse.Namespace, kind: str) -> tuple[Config, dict[str, Any]]:
     """The run's settings, and the checkpoint that it starts from, if any. Fills in the defaults of `args`."""
     args.device = pick_device(args.device)
-    if args.data and not args.data.is_dir():
-        raise ValueError(f"{args.data} is not a folder: give --data the one that holds the images.")
     args.out = args.out or Path("runs", args.dataset)
     ckpt = args.out / "ckpt.pt"
     resuming = on_first_rank(ckpt.exists)

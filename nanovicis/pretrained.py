@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hierarchy import imagenet_classes
 from model import ViT
+from nanovicis.hierarchy import imagenet_classes
 
 Weights = dict[str, Tensor]
 

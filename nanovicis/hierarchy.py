@@ -168,3 +168,12 @@ def place(tree: Tree, wnid: str) -> str | None:
         return wnid
     names = (name for synset in lineage(wnid)[::-1] for name in (f"n{synset.offset():08}", synset.name()))
     return next((name for name in names if name in tree.leaves), None)
+
+
+Task = tuple[str, str]  # a concept, and the class of the query
+
+
+def tasks(tree: Tree, top: str | None = None) -> list[Task]:
+    """Every class under `top`, with every concept from `top` down to it."""
+    concepts = [concept for concept in tree.children if top is None or top in tree.path(concept)]
+    return [(concept, leaf) for concept in concepts for leaf in tree.leaves[concept]]

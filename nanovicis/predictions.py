@@ -4,8 +4,8 @@ import csv
 import gzip
 from pathlib import Path
 
-from hierarchy import Tree, class_id, is_wnid
-from metrics import Results
+from nanovicis.hierarchy import Tree, class_id, is_wnid
+from nanovicis.report import Results
 
 COLUMNS = ["concept", "query", "predicted"]
 

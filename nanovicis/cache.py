@@ -7,12 +7,8 @@ it stopped, and a new photo costs only its own folder's shards.
 
 import copy
 import hashlib
-import io
 import json
-import os
-import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime import RANK, WORLD, gather, on_first_rank, progress
+from nanovicis.runtime import RANK, WORLD, gather, on_first_rank, progress, whole_file
 
 VERSION = 1  # raise it when read_image or a frozen network computes something else
 RESIDENT_BYTES = 64e6  # a smaller table is read into memory; a larger one is mapped as rows are asked for
@@ -59,21 +55,6 @@ class Table:
         return table
 
 
-def write_whole(path: Path, contents: bytes) -> None:
-    temporary = path.with_name(f"{uuid.uuid4().hex}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(temporary, "wb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            temporary.unlink()
-        raise OSError(f"Cannot write to {path.parent} ({error.strerror}): free some space or move --cache.") from error
-
-
 def cached(
     shards: list[tuple[range, str]],
     cache: Path,
@@ -90,9 +71,10 @@ def cached(
             for i in mine:
                 values, complaints = encode(shards[i][0])
                 if complaints:
-                    write_whole(paths[i].with_suffix(".json"), json.dumps(sorted(complaints.items())).encode())
-                np.save(buffer := io.BytesIO(), values.half().numpy())
-                write_whole(paths[i], buffer.getvalue())
+                    with whole_file(paths[i].with_suffix(".json")) as file:
+                        file.write(json.dumps(sorted(complaints.items())).encode())
+                with whole_file(paths[i]) as file:
+                    np.save(file, values.half().numpy())
                 bar.update(len(values))
     gather(None)  # wait for the other ranks
     if not all(path.exists() for path in paths):

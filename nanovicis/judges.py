@@ -1,16 +1,15 @@
 """Name the class of a generated photo. Judges score results and take no part in training."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data import Frozen
-from hierarchy import imagenet_classes
-from images import read_images, to_pil
-from pretrained import Classifier
-from trials import Trials
+from nanovicis.hierarchy import imagenet_classes
+from nanovicis.images import read_images, to_pil
+from nanovicis.pretrained import Classifier
 
 JUDGES = {"base": "google/vit-base-patch16-224", "large": "timm/vit_large_patch16_224.augreg_in21k_ft_in1k"}
 
@@ -18,7 +17,7 @@ JUDGES = {"base": "google/vit-base-patch16-224", "large": "timm/vit_large_patch1
 class ImageNetJudge:
     """A published classifier's first choice among all 1,000 classes."""
 
-    def __init__(self, name: str, trials: Trials, frozen: Frozen):
+    def __init__(self, name: str, trials: Any, frozen: Any):
         self.name, self.trials, self.frozen = JUDGES.get(name, name), trials, frozen
         self.known: dict[int, str] = {}
 
@@ -42,7 +41,7 @@ class NearestMeanJudge:
 
     name = "the nearest class mean of the encoder's features"
 
-    def __init__(self, trials: Trials, frozen: Frozen):
+    def __init__(self, trials: Any, frozen: Any):
         self.trials, self.frozen, self.classes = trials, frozen, list(trials.photos.classes)
         self.sums = torch.stack([trials.photos.features[rows].sum(0) for rows in trials.photos.classes.values()])
         self.labels = trials.photos.files.labels()
@@ -64,7 +63,7 @@ class NearestMeanJudge:
         return found
 
 
-def make_judge(name: str, trials: Trials, frozen: Frozen) -> ImageNetJudge | NearestMeanJudge:
+def make_judge(name: str, trials: Any, frozen: Any) -> ImageNetJudge | NearestMeanJudge:
     """The classifier if it knows every class of the tree, and otherwise the class means."""
     known = set(trials.tree.classes) <= set(imagenet_classes().values())
     return ImageNetJudge(name, trials, frozen) if known else NearestMeanJudge(trials, frozen)

@@ -4,15 +4,12 @@ import runpy
 import sys
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-SCRIPTS = {
-    "make_shapes": "toy/make_shapes.py",
-    **{name: f"{name}.py" for name in ("train", "sample", "eval", "export")},
-}
+SCRIPTS = {name: name for name in ("train", "sample", "eval", "export")} | {"make_shapes": "toy.make_shapes"}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1] not in SCRIPTS:
         print(f"usage: python -m nanovicis {'|'.join(SCRIPTS)} [flags]; each takes --help")
         sys.exit(0 if sys.argv[1:] in (["-h"], ["--help"]) else 2)
-    sys.path.insert(0, str(HERE))
-    runpy.run_path(str(HERE / SCRIPTS[sys.argv.pop(1)]), run_name="__main__")
+    installed = Path(__file__).with_name("train.py").exists()
+    script = SCRIPTS[sys.argv.pop(1)]
+    runpy.run_module(f"nanovicis.{script}" if installed else script, run_name="__main__", alter_sys=True)
