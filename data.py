@@ -1,11 +1,14 @@
-"""From image files to training batches: run the frozen networks once, then draw the episodes.
+"""From image files to training batches: list a dataset, run the frozen networks once, then draw the episodes.
 
 Labels choose which images meet in an episode. They go no further: a batch holds pixels and what was made of them.
 """
 
+import argparse
+import functools
 import random
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,106 +17,114 @@ import torch
 from torch import Tensor, nn
 
 from model import CONDITION_DROPOUT, Batch, Config
-from nanovicis.cache import Table, cached
-from nanovicis.folders import FEWEST, Files, list_images
+from nanovicis import format1, hierarchy, splits
+from nanovicis.cache import encoded, identified
+from nanovicis.checkpoint import Stored
+from nanovicis.folders import Files, list_split
 from nanovicis.hierarchy import Tree
-from nanovicis.images import read_images, read_readable
+from nanovicis.images import read_images
+from nanovicis.networks import PCA, Pixels, restore
 from nanovicis.pretrained import VAE, DINOv2
+from nanovicis.released import TAESD, ReleasedEncoder
 from nanovicis.runtime import RANK, WORLD, on_first_rank, say
 from toy.autoencoder import Autoencoder
+from toy.dataset import Toy
 
 
-class PCA(nn.Module):
-    """The autoencoder of preset `retrieval`: a photo's latent is its feature's principal components."""
-
-    def __init__(self, features: int, channels: int):
-        super().__init__()
-        self.mean = nn.Parameter(torch.zeros(features), requires_grad=False)
-        self.axes = nn.Parameter(torch.zeros(features, channels), requires_grad=False)
-
-    def fit(self, features: Tensor) -> None:
-        variances, axes = torch.linalg.eigh(features.T.cov())  # in rising order
-        channels = self.axes.shape[1]
-        self.mean.copy_(features.mean(0))
-        self.axes.copy_(axes[:, -channels:] / variances[-channels:].mean().sqrt())  # unit variance, as the noise
-
-    def forward(self, features: Tensor) -> Tensor:
-        return (features - self.mean) @ self.axes
+def make_network(name: str, config: Config, role: str) -> Any:
+    """The frozen network that `name` stands for, as the "encoder" or the "autoencoder". See `Network`."""
+    match name, role:
+        case "toy", _:
+            return Autoencoder(config.image_size, config.latent_channels, config.fit_steps)
+        case "toy-1", _:
+            return format1.CellAutoencoder(config.latent_channels)
+        case "released", _:
+            with torch.device("meta"):  # their weights always come with a checkpoint
+                return ReleasedEncoder(config) if role == "encoder" else TAESD(config.image_size)
+        case "pixels", "autoencoder":
+            return Pixels(config.image_size)
+        case "pca", "autoencoder":
+            return PCA(config.feature_dim, config.latent_channels)
+    return DINOv2.load(name, config.encoder_size) if role == "encoder" else VAE(name, config.image_size)
 
 
 class Frozen:
     """The two networks that VICIS does not train: an encoder that gives features, an autoencoder that gives latents."""
 
-    def __init__(self, config: Config, device: torch.device, fitted: dict[str, Tensor] | None = None):
-        """`fitted` holds the weights of an autoencoder that we fit ourselves, as a checkpoint keeps them."""
-        self.config, self.device = config, device
-        self.autoencoder: Any
-        if config.autoencoder == "toy":
-            self.autoencoder = Autoencoder(config.latent_channels)
-        elif config.autoencoder == "pca":
-            self.autoencoder = PCA(config.feature_dim, config.latent_channels)
-        else:
-            self.autoencoder = VAE(config.autoencoder, config.image_size)
-        self.encoder = self.autoencoder if config.encoder == "toy" else DINOv2(config.encoder, config.encoder_size)
-        if fitted:
-            self.autoencoder.load_state_dict(fitted)
-        self.retrieves = isinstance(self.autoencoder, PCA)
+    def __init__(self, config: Config, device: torch.device, stored: Stored):
+        """`self.config` has the sizes that the networks state. A checkpoint holds all unpublished weights."""
+        self.encoder = make_network(config.encoder, config, "encoder")
+        config = replace(config, feature_dim=self.encoder.shape[0], encoder_size=self.encoder.size)
+        both = hasattr(self.encoder, "decode") and config.autoencoder == config.encoder
+        self.autoencoder = self.encoder if both else make_network(config.autoencoder, config, "autoencoder")
+        self.config = replace(config, latent_channels=self.autoencoder.shape[0], latent_size=self.autoencoder.shape[1])
+        if config.patch_tokens and not self.encoder.patches:
+            raise ValueError(f"The encoder {config.encoder} has no patch tokens: pass --no-patch-tokens.")
+        self.device, self.retrieves = device, not hasattr(self.autoencoder, "decode")
+        self.context_is_cached = config.cache_patches or not config.patch_tokens
+        roles = {"autoencoder": self.autoencoder} | ({} if both else {"encoder": self.encoder})
+        self.unpublished = nn.ModuleDict({role: network for role, network in roles.items() if not network.source})
+        if stored:
+            restore(lambda: self.unpublished, stored["fitted"], stored["path"])
         self.encoder.requires_grad_(False).to(device)
-        self.autoencoder.requires_grad_(False).to("cpu" if self.retrieves else device)  # workers run the PCA
+        self.autoencoder.requires_grad_(False).to("cpu" if self.retrieves else device)  # the loader runs the PCA
 
-    def fitted(self) -> dict[str, Tensor]:
-        """What a checkpoint must keep: published weights can be fetched again."""
-        published = isinstance(self.autoencoder, VAE)
-        return {} if published else {name: x.cpu() for name, x in self.autoencoder.state_dict().items()}
-
-    def context(self, context: Tensor) -> Tensor:
-        """The set learner's input (B, N, T, D), from pictures (B, N, 3, H, W) or from tokens that were cached."""
-        context = context.to(self.device)
-        if context.dtype != torch.uint8:
-            return context
-        tokens = self.encoder(context.flatten(0, 1)).unflatten(0, context.shape[:2])
+    def tokens(self, pictures: Tensor) -> Tensor:
+        """The set learner's input (B, N, T, D), from pictures (B, N, 3, H, W)."""
+        tokens = self.encoder(pictures.flatten(0, 1).to(self.device)).unflatten(0, pictures.shape[:2])
         return tokens[:, :, 1:] if self.config.patch_tokens else tokens[:, :, :1]
 
-    def table(self, network: Any, files: Files, cache: str | Path) -> Table:
-        """`network.encode` of every file, computed on first use."""
+    def set_tokens(self, sets: Tensor) -> Tensor:
+        """The set learner's input, from what `Images.sets` gives."""
+        return sets.to(self.device) if self.context_is_cached else self.tokens(sets)
 
-        def encode(rows: range) -> tuple[Tensor, dict[int, str]]:
-            images, complaints = read_readable(files, rows, network.size)
-            return torch.cat([network.encode(part.to(self.device)).cpu() for part in images.split(32)]), complaints
-
-        return cached(files.shards, Path(cache), network, encode)
-
-    def latents(self, images: "Images", cache: str | Path) -> Table:
-        if self.retrieves:
-            return images.features.through(self.autoencoder)
-        return self.table(self.autoencoder, images.files, cache)
+    def features(self, pictures: Tensor) -> Tensor:
+        """The CLS tokens (B, D) of pictures (B, 3, H, W)."""
+        return torch.cat([self.encoder(part.to(self.device))[:, 0] for part in pictures.split(32)])
 
 
 class Images:
-    """A folder's images as the model meets them. Rows index them all; `classes` holds the readable ones."""
+    """Images as the model meets them. Rows index all the files; `classes` holds the readable ones of this split."""
 
     def __init__(self, files: Files, frozen: Frozen, cache: str | Path):
-        self.files, self.config = files, frozen.config
-        self.features = frozen.table(frozen.encoder, files, cache)
-        if self.features.shape != (self.config.feature_dim,):
-            raise ValueError(f"{self.config.encoder} needs --feature-dim {self.features.shape[0]}.")
-        if complaints := self.features.complaints:
-            say("\n  ".join([f"Going on without {len(complaints)} unreadable file(s):", *complaints.values()]))
-        readable = np.ones(len(files), bool)
-        readable[list(complaints)] = False
-        self.rows = np.flatnonzero(readable)
-        self.classes = {label: rows[readable[rows]] for label, rows in files.classes.items() if readable[rows].any()}
+        self.frozen, self.cache, encoder = frozen, cache, frozen.encoder
+        kept = 1 + encoder.patches * (frozen.config.patch_tokens and frozen.config.cache_patches)
+        shape = kept, frozen.config.feature_dim
+        self.table = encoded(files, cache, encoder, lambda x: encoder(x.to(frozen.device))[:, :kept], shape)
+        unreadable = np.intersect1d(files.rows(), list(self.table.complaints)).astype(int).tolist()
+        if complaints := [self.table.complaints[row] for row in unreadable]:
+            say("\n  ".join([f"Going on without {len(complaints)} unreadable file(s):", *complaints]))
+        self.files = files.only({label: rows[~np.isin(rows, unreadable)] for label, rows in files.classes.items()})
+        self.classes, self.rows = self.files.classes, self.files.rows()
         if not self.classes:
             raise ValueError(f"{files.root} holds no readable image: save them as JPEG or PNG.")
 
     def pictures(self, rows: Iterable[int], size: int) -> Tensor:
         return read_images((self.files[row] for row in rows), size)
 
-    def context(self, sets: Sequence[Sequence[int]]) -> Tensor:
-        """For `Frozen.context`. Patch tokens are too large to cache (0.5 MB an image), so those stay pictures."""
-        if self.config.patch_tokens:
-            return torch.stack([self.pictures(rows, self.config.encoder_size) for rows in sets])
-        return self.features[sets][:, :, None]
+    def features(self, rows: Any) -> Tensor:
+        return torch.from_numpy(self.table[rows][..., 0, :]).float()
+
+    def sets(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        """Cached tokens (B, N, T, D), or pictures where those are too large to cache (0.5 MB an image in `L`)."""
+        if not self.frozen.context_is_cached:
+            return torch.stack([self.pictures(one_set, self.frozen.encoder.size) for one_set in rows])
+        tokens = torch.from_numpy(self.table[rows]).float()
+        return tokens[:, :, 1:] if self.frozen.config.patch_tokens else tokens
+
+    def tokens(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        return self.frozen.set_tokens(self.sets(rows))
+
+    @cached_property
+    def latents(self) -> Callable[[Any], Tensor]:
+        """Gives the latents of rows. Its first use builds their cache."""
+        network = self.frozen.autoencoder
+        if self.frozen.retrieves:
+            return lambda rows: network.encode(self.features(rows))
+        table = encoded(
+            self.files, self.cache, network, lambda x: network.encode(x.to(self.frozen.device)), network.shape
+        )
+        return lambda rows: torch.from_numpy(table[rows]).float()
 
 
 class Episodes(Protocol):
@@ -131,9 +142,11 @@ class TreeEpisodes:
         """A set leaves `spare` images of each class unused, for a query and a target."""
         self.tree, self.classes, self.spare, self.concepts = tree, classes, spare, list(tree.children)
 
-    def pick(self, rng: random.Random, node: str, used: Collection[int] = ()) -> int:
+    def pick(self, rng: random.Random, node: str, used: Sequence[int] = ()) -> int:
         """An image of any class below `node`, but none of those `used`."""
         rows = self.classes[rng.choice(self.tree.leaves[node])]
+        if len(rows) <= len(used) and set(rows.tolist()) <= set(used):  # a held-out class may be too small for that
+            used = used[-1:] if len(set(rows.tolist())) > 1 else ()
         while (row := int(rows[rng.randrange(len(rows))])) in used:
             pass
         return row
@@ -167,9 +180,96 @@ class TreeEpisodes:
         return [(concept, context, self.pick(rng, concept, context)) for concept, context in sets]
 
 
+class Photos:
+    """A dataset gives the files of a split, "train" or "val", its episodes, and a score.
+
+    This one is nested folders. For another, override `listing` and `own_tree`, and add it to DATASETS.
+    """
+
+    preset = "retrieval"
+    score = None  # eval.py scores any tree of classes as the paper does
+
+    def __init__(self, root: Path, cache: str | Path, stored: Stored, tree_file: Path | None = None):
+        self.root, self.cache, self.stored, self.tree_file = root, cache, stored, tree_file
+        self.listed = functools.cache(self.identify)
+        if "fingerprint" in stored:
+            format1.recover_photos(stored, self.listed("train"), has_val=self.listed("val") is not None)
+
+    def listing(self, split: str) -> Files | None:
+        """A split's files with their classes. None for "val" holds a fifth of "train" out."""
+        return list_split(self.root, split, nested=True)
+
+    def own_tree(self, classes: Collection[str]) -> Tree:
+        return hierarchy.from_folders(classes)
+
+    def identify(self, split: str) -> Files | None:
+        files = on_first_rank(lambda: self.listing(split))
+        return identified(files, self.cache) if files else None
+
+    def files(self, split: str) -> Files:
+        """No photo that the checkpoint has learned from, and no copy of one, is ever in "val"."""
+        if split == "val":
+            return splits.held_out(self.listed("val") or self.listed("train"), self.stored, self.root)
+        return splits.training(self.listed("train"), self.stored, self.root, hold_out=self.listed("val") is None)
+
+    def tree(self, classes: Collection[str]) -> Tree:
+        """The tree of --hierarchy; or else the checkpoint's, if it has some of these classes; or else their own."""
+        known = Tree(self.stored.get("tree", {}))
+        if self.tree_file:
+            everything = {*classes, *known.classes}
+            return hierarchy.from_json(self.tree_file, everything).restrict(everything)
+        if set(classes) & set(known.classes):
+            return known
+        return on_first_rank(lambda: self.own_tree(classes)).restrict(classes)
+
+    def trainable(self, files: Files) -> Tree:
+        """The part of the tree whose classes have enough images."""
+        tree = self.tree(files.classes).restrict({c for c, rows in files.classes.items() if len(rows) >= splits.FEWEST})
+        if len(tree.children) < 2:
+            raise ValueError(
+                f"{files.root} gives {len(tree.children)} concept(s), so a context would have nothing to say: sort "
+                f"classes of {splits.FEWEST} or more images into groups, as in animal/cat, animal/dog, vehicle/bus, "
+                "vehicle/car, or let experiments/group_classes.py propose a --hierarchy."
+            )
+        return tree
+
+    def episodes(self, images: Images) -> Episodes:
+        tree = self.tree(images.classes).restrict({c for c, rows in images.classes.items() if len(rows) > 1})
+        if not tree.children:
+            raise ValueError(f"{images.files.root} has no two classes of two held-out photos: add photos.")
+        return TreeEpisodes(tree, images.classes)
+
+    def report_fit(self, held_out: Images, out: Path) -> None:
+        """Show how well an autoencoder of our own was fitted. Only the toy can tell."""
+
+
+class ImageNet(Photos):
+    preset = "L"
+
+    def listing(self, split: str) -> Files | None:
+        return list_split(self.root, split, nested=False)
+
+    def own_tree(self, classes: Collection[str]) -> Tree:
+        return hierarchy.from_wordnet(classes)
+
+
+DATASETS: dict[str, Any] = {"toy": Toy, "folder": Photos, "imagenet": ImageNet}
+
+
+def open_dataset(args: argparse.Namespace, stored: Stored, datasets: dict[str, Any] = DATASETS) -> Any:
+    """The dataset that the flags name; by default, the one that the checkpoint was trained on."""
+    name, root = args.dataset or stored["dataset"], args.data or Path(stored["data"])
+    if name not in datasets:
+        raise ValueError(f"There is no dataset {name} here: choose --dataset from {', '.join(datasets)}.")
+    if not root.is_dir():
+        advice = getattr(datasets[name], "advice", "pass --data with the folder that holds the images")
+        raise ValueError(f"{root} is not a folder: {advice}.")
+    return datasets[name](root, args.cache, stored, args.hierarchy)
+
+
 @dataclass
 class Batches:
-    """`batches[step]` is this rank's part of a step, in pieces that fit the device.
+    """`batches[step]` is this rank's part of a step.
 
     Each episode and its noise come from (seed, step, index) alone. So a step is the same on any number of
     devices, and a resumed run needs no random state.
@@ -178,22 +278,20 @@ class Batches:
     config: Config
     episodes: Episodes
     images: Images
-    latents: Table
-    micro_sets: int  # the most sets in one piece
+
+    def __post_init__(self) -> None:
+        self.latents = self.images.latents  # cached now, by all ranks together
 
     def set_size(self, step: int) -> int:
         return random.Random(f"{self.config.seed} {step}").randint(2, self.config.max_set_size)
 
-    def __getitem__(self, step: int) -> list[Batch]:
-        mine = np.array_split(np.arange(self.config.sets), WORLD)[RANK]
-        return [self.batch(step, part.tolist()) for part in np.array_split(mine, -(-len(mine) // self.micro_sets))]
-
-    def batch(self, step: int, indices: list[int]) -> Batch:
+    def __getitem__(self, step: int) -> Batch:
         config, size, generator = self.config, self.set_size(step), torch.Generator()
-        noise = torch.empty(len(indices), config.pairs, *config.latent_shape)
-        chance = torch.empty(len(indices), 2, config.pairs)
+        mine = np.array_split(np.arange(config.sets), WORLD)[RANK].tolist()
+        noise = torch.empty(len(mine), config.pairs, *config.latent_shape)
+        chance = torch.empty(len(mine), 2, config.pairs)
         episodes = []
-        for i, index in enumerate(indices):
+        for i, index in enumerate(mine):
             rng = random.Random(f"{config.seed} {step} {index}")
             episodes.append(self.episodes.draw(rng, size, config.pairs))
             generator.manual_seed(rng.getrandbits(63))
@@ -201,35 +299,13 @@ class Batches:
             chance[i].uniform_(generator=generator)
         context, queries, targets = zip(*episodes, strict=True)
         t, keep = chance[:, 0], chance[:, 1] >= CONDITION_DROPOUT
-        if config.noisy_times:  # Departure: logit-normal times, since the condition matters most near the noise
-            t = torch.sigmoid(torch.special.ndtri(t) - 0.7)
+        if config.noisy_times:  # Departure: logit-normal times
+            t = torch.sigmoid(torch.special.ndtri(t) - config.time_shift)
         return {
-            "context": self.images.context(context),
-            "query": self.images.features[queries],
-            "target": self.latents[targets].view_as(noise),
+            "context": self.images.sets(context),
+            "query": self.images.features(queries),
+            "target": self.latents(targets),
             "noise": noise,
             "t": t.contiguous(),
             "keep": keep,
         }
-
-
-def trainable(tree: Tree, classes: dict[str, np.ndarray], files: Files) -> Tree:
-    """The part of the tree whose classes have enough images."""
-    tree = tree.restrict({label for label, rows in classes.items() if len(rows) >= FEWEST})
-    if len(tree.children) < 2:
-        raise ValueError(
-            f"{files.root} gives {len(tree.children)} concept(s), so a context would have nothing to say: sort classes "
-            f"of {FEWEST} or more images into groups, as in animal/cat, animal/dog, vehicle/bus, vehicle/car."
-        )
-    return tree
-
-
-def open_split(stored: dict[str, Any], given: Path | None, split: str, hold_out: bool = True) -> Files:
-    """The one way to open a split of a checkpoint's dataset: by default, in the folder that it was trained on."""
-    folder, dataset = given or Path(stored["data"]), stored["dataset"]
-    if not folder.is_dir():
-        advice = "draw the toy with toy/make_shapes.py" if dataset == "toy" else "pass --data with the images' folder"
-        raise ValueError(f"{folder} is not a folder: {advice}.")
-    if dataset == "toy":
-        return on_first_rank(lambda: list_images(folder))
-    return on_first_rank(lambda: list_images(folder, split, dataset == "folder", hold_out))

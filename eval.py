@@ -5,8 +5,10 @@ python eval.py --predictions results.csv --hierarchy tree.json
 """
 
 import argparse
+import functools
 import hashlib
 import random
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -17,19 +19,18 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from data import Frozen, Images, TreeEpisodes, open_split
+from data import Images, TreeEpisodes, open_dataset
 from model import VICIS
 from nanovicis import hierarchy
 from nanovicis.checkpoint import load
-from nanovicis.flags import at_least, flags
+from nanovicis.flags import eval_flags
 from nanovicis.hierarchy import Task, Tree, tasks
 from nanovicis.judges import JUDGES, make_judge
+from nanovicis.outputs import refuse_overwriting
 from nanovicis.predictions import read_predictions
-from nanovicis.report import Report, Results, Scores, entropy, mean, with_intervals
+from nanovicis.report import Report, Results, Scores, entropy, mean, verdict, with_intervals
 from nanovicis.runtime import on_first_rank, pick_device, run, say, share_out
 from sample import Gallery, Sampler
-from toy.episodes import ToyEpisodes
-from toy.score import score_toy
 
 PAPER_PHOTOS = {  # (set size, random images in the set) -> Tab. 2 and 3
     (2, 0): (44.74, 48.92, 0.719),
@@ -75,49 +76,44 @@ class Trial(NamedTuple):
 
 
 class Trials:
-    def __init__(self, stored: dict[str, Any], frozen: Frozen, args: argparse.Namespace):
-        """`stored` is the checkpoint, and `args` are the flags of eval.py."""
-        self.nested = stored["dataset"] == "folder"
-        self.set_size, self.noise, self.seed = args.set_size, args.noise, args.seed
+    """The episodes on which photos are scored."""
+
+    def __init__(self, dataset: Any, photos: Images, args: argparse.Namespace):
+        """`photos` are the dataset's held-out ones, and `args` the flags of eval.py."""
+        frozen, self.set_size, self.noise, self.seed = photos.frozen, args.set_size, args.noise, args.seed
         self.guidance = frozen.config.eval_guidance if args.guidance is None else args.guidance
         self.chunk = 256 if frozen.retrieves else 16  # episodes that are answered together
-        self.episodes = args.episodes or (100 if frozen.config.patch_tokens else 20 if frozen.retrieves else 2)
         if self.noise >= self.set_size:
             raise ValueError("--noise would replace the whole set: lower it, or raise --set-size.")
 
-        def read(folder: Path | None, hold_out: bool) -> Images:
-            return Images(open_split(stored, folder, "val", hold_out), frozen, args.cache)
+        @functools.cache
+        def elsewhere(folder: Path) -> Images:
+            other = open_dataset(argparse.Namespace(**vars(args) | {"data": folder}), dataset.stored)
+            return Images(other.files("val"), frozen, args.cache)
 
-        self.photos = read(args.data, hold_out=True)
-        self.context = read(args.context_data, hold_out=False) if args.context_data else self.photos
-        if args.query_data == args.context_data:
-            self.queries = self.context
-        else:
-            self.queries = read(args.query_data, hold_out=False) if args.query_data else self.photos
-        self.tree = hierarchy.Tree(stored["tree"])
-        if args.hierarchy:
-            known = {*self.tree.classes, *self.photos.classes}
-            self.tree = hierarchy.from_json(args.hierarchy, known).restrict(known)
+        self.photos, self.tree = photos, dataset.tree(photos.classes)
+        self.context = elsewhere(args.context_data) if args.context_data else photos
+        self.queries = elsewhere(args.query_data) if args.query_data else photos
         top = args.subtree or ("animal.n.01" if "animal.n.01" in self.tree.children else None)
         if top and top not in self.tree.children:
             raise ValueError(f"{top} is not in the tree: choose --subtree from {', '.join(self.tree.children)}.")
 
-        self.sets = self.context_sets()
-        everything = tasks(self.tree, top)
+        self.sets, everything = self.context_sets(), tasks(self.tree, top)
         # Beside the query, its class needs another photo: for the context, and for retrieval to find.
         fewest = 2 if self.queries in (self.context, self.photos) else 1
         askable = {label for label, rows in self.queries.classes.items() if len(rows) >= fewest}
         self.tasks = [(c, q) for c, q in everything if c in self.sets.concepts and q in askable]
         if not self.tasks:
-            raise ValueError(f"No concept has a context and a query in {self.queries.files.root}: add photos.")
+            raise ValueError(f"No concept has a held-out context and query in {self.queries.files.root}: add photos.")
         if len(self.tasks) < len(everything):
             say(f"Scoring {len(self.tasks)} of {len(everything)} tasks: the others lack context or query images.")
+        self.per_task = args.episodes or frozen.config.eval_episodes or max(2, 1000 // len(self.tasks))
 
     def context_sets(self) -> TreeEpisodes:
         """The tree over the context's classes. WordNet places those that the model never saw (ImageNet-21k)."""
         paths = []
         for label in self.context.classes:
-            foreign = self.context is not self.photos and not self.nested
+            foreign = self.context is not self.photos and hierarchy.is_wnid(label)
             node = hierarchy.place(self.tree, label) if foreign else label
             if node in self.tree.leaves:
                 paths.append(self.tree.path(node) + [label] * (node != label))
@@ -136,7 +132,7 @@ class Trials:
         trials, same = [], self.queries is self.context
         unrelated = {c: sorted({*self.tree.unrelated(c)} & {*self.sets.concepts}) for c in self.sets.concepts}
         for concept, leaf in self.tasks:
-            for episode in range(self.episodes if unrelated[concept] or not wrong_context else 0):
+            for episode in range(self.per_task if unrelated[concept] or not wrong_context else 0):
                 rng = random.Random(ascii([self.seed, concept, leaf, episode]))
                 context = self.sets.context(rng, concept, self.set_size)
                 unseen = [row for row in self.queries.classes[leaf].tolist() if not (same and row in context)]
@@ -160,9 +156,9 @@ class Trials:
 
     def latents(self, sampler: Sampler, episodes: list[Trial]) -> Tensor:
         """The model's answer to each episode."""
-        context = self.context.context([episode.context for episode in episodes])
-        queries = self.queries.features[[episode.query for episode in episodes]]
-        return sampler.latents(context, queries, 1, self.guidance, episodes[0].seed)
+        tokens = self.context.tokens([episode.context for episode in episodes])
+        queries = self.queries.features([episode.query for episode in episodes])
+        return sampler.latents(tokens, queries, 1, self.guidance, episodes[0].seed)
 
     def barred(self, trial: Trial) -> list[int]:
         """Retrieval may not return the query. Barring the context too could leave a small class no right answer."""
@@ -170,8 +166,10 @@ class Trials:
 
     def __str__(self) -> str:
         concepts, noise = len({concept for concept, _ in self.tasks}), f" with {self.noise} random" * bool(self.noise)
-        episodes = f"{len(self.tasks)} tasks x {self.episodes} episodes"
-        return f"{concepts} concepts, {episodes}, sets of {self.set_size}{noise}"
+        episodes = f"{len(self.tasks)} tasks x {self.per_task} episodes"
+        return (
+            f"{len(self.queries.rows)} held-out photos, {concepts} concepts, {episodes}, sets of {self.set_size}{noise}"
+        )
 
 
 def score_results(report: Report, name: str, tree: hierarchy.Tree, results: Results, groups: bool = False) -> None:
@@ -184,56 +182,60 @@ def score_results(report: Report, name: str, tree: hierarchy.Tree, results: Resu
                 report.rows[f"  {group}"] = with_intervals(partial(photo_scores, tree), part)
 
 
-def score_photos(sampler: Sampler, trials: Trials, judge_name: str) -> Report:
+def score_photos(sampler: Sampler, dataset: Any, photos: Images, args: argparse.Namespace) -> Report:
     """Sec. 4.2.2: each episode has its own context, its own query and one result."""
-    photos, labels = trials.photos, trials.photos.files.labels()
-    gallery = Gallery(photos, sampler.frozen) if sampler.frozen.retrieves else None
-    classify = make_judge(judge_name, trials, sampler.frozen)
+    trials, labels, judged = Trials(dataset, photos, args), photos.files.labels(), dict[int, str]()
+    gallery = Gallery(photos) if sampler.frozen.retrieves else None
+    judge: Any = None if gallery else make_judge(args.judge, trials.tree, photos, dataset)
 
-    def vicis(episodes: list[Trial]) -> list[str]:
+    def model(episodes: list[Trial]) -> list[str]:
         latents = trials.latents(sampler, episodes)
         if gallery:
             return [labels[row] for row in gallery.nearest(latents, list(map(trials.barred, episodes)))]
-        return classify.pictures(sampler.decode(latents))
+        return judge(sampler.decode(latents))
 
     def neighbours(episodes: list[Trial]) -> list[str]:
         """One of the query's nearest photos by raw feature: 20, or half a class. The context plays no part."""
         count = min(20, max(1, len(photos.rows) // len(photos.classes) // 2))
-        queries, found = trials.queries.features[[episode.query for episode in episodes]], []
-        order = (queries @ F.normalize(photos.features[photos.rows], dim=1).T).argsort(descending=True)
+        queries, found = trials.queries.features([episode.query for episode in episodes]), []
+        order = (queries @ F.normalize(photos.features(photos.rows), dim=1).T).argsort(descending=True)
         for episode, rows in zip(episodes, photos.rows[order[:, : count + 1].numpy()].tolist(), strict=True):
             near = [row for row in rows if row not in trials.barred(episode)][:count]
             found.append(labels[random.Random(episode.seed).choice(near)])
         return found
 
     def copy(episodes: list[Trial]) -> list[str]:
-        return [e.task[1] for e in episodes] if gallery else classify.queries([e.query for e in episodes])
+        """The real queries, at the size of generated pictures: the best that a generator could score."""
+        if judge and (new := sorted({episode.query for episode in episodes} - set(judged))):
+            pictures = trials.queries.pictures(new, sampler.config.image_size)
+            judged.update(zip(new, judge(pictures, trials.queries.files.digests[new].tolist()), strict=True))
+        return [judged.get(episode.query, episode.task[1]) for episode in episodes]
 
-    def row(name: str, episodes: list[Trial], answer: Callable[[list[Trial]], list[str]]) -> Results:
-        results = trials.play(name, episodes, answer)
-        score_results(report, name, trials.tree, results, groups=not report.rows)
-        return results
-
-    judged_by = "the labels of the retrieved photos" if gallery else classify.name
-    report = Report(f"{trials}, guidance {trials.guidance:g}; judge: {judged_by}")
-    episodes, wrong = trials.draw(), trials.draw(wrong_context=True)
-    row("VICIS, retrieval" if gallery else type(sampler.model).__name__, episodes, vicis)
-    if wrong:
-        row("wrong context", wrong, vicis)
-    if len(wrong) < len(episodes):
-        report.notes.append("The wrong-context control leaves out concepts that lie above or below all others.")
+    judged_by = judge.name if judge else "the labels of the retrieved photos"
+    report, episodes = Report(f"{trials}, guidance {trials.guidance:g}; judge: {judged_by}"), trials.draw()
+    rows = {"VICIS, retrieval" if gallery else type(sampler.model).__name__: (episodes, model)}
+    rows["wrong context"] = trials.draw(wrong_context=True), model
     if gallery:
-        row("random query", trials.draw(random_query=True), vicis)
-        row("raw DINOv2 neighbours", episodes, neighbours)
-    copies = row("copy the query", episodes, copy)
-    if not gallery:
-        ceiling = mean(100 * (found == query) for (_, query), group in copies.items() for found in group)
+        rows["random query"] = trials.draw(random_query=True), model
+        rows["raw DINOv2 neighbours"] = episodes, neighbours
+    rows["copy the query"] = episodes, copy
+    played = {name: trials.play(name, *row) for name, row in rows.items() if row[0]}
+    for name, results in played.items():
+        score_results(report, name, trials.tree, results, groups=not report.rows)
+    if judge:
+        ceiling = mean(100 * (found == task[1]) for task, group in played["copy the query"].items() for found in group)
         report.notes.append(f"The judge names the class of {ceiling:.1f}% of the real queries.")
+    held_out = statistics.median(len(trials.queries.classes[query]) for _, query in trials.tasks)
+    report.notes.append(verdict(partial(photo_scores, trials.tree), played, held_out))
     papers_setting = judged_by == JUDGES["large"] and trials.context is trials.queries is photos
     papers_tasks = hashlib.sha256(ascii(trials.tasks).encode()).hexdigest()[:16] == PAPER_TASKS
     if papers_setting and papers_tasks and (figures := PAPER_PHOTOS.get((trials.set_size, trials.noise))):
         report.rows["the paper"] = dict(zip(("per_concept", "per_instantiation", "diversity"), figures, strict=True))
     return report
+
+
+def score(sampler: Sampler, dataset: Any, held_out: Images, args: argparse.Namespace) -> Report:
+    return dataset.score(sampler, held_out, args) if dataset.score else score_photos(sampler, dataset, held_out, args)
 
 
 def score_predictions(predictions: Path, tree_file: Path) -> Report:
@@ -247,46 +249,20 @@ def score_predictions(predictions: Path, tree_file: Path) -> Report:
     return report
 
 
-def eval_flags(description: str | None) -> argparse.ArgumentParser:
-    parser = flags(description)
-    add = parser.add_argument
-    add("--ckpt", type=Path, help="the checkpoint to score")
-    add("--predictions", type=Path, help="score this CSV of concept,query,predicted, and no checkpoint")
-    add("--json", type=Path, help="also save the table here")
-    add("--data", type=Path, help="the images (default: those that the checkpoint was trained on)")
-    add("--hierarchy", type=Path, help="a JSON concept tree (default: the checkpoint's)")
-    add("--set-size", type=int, choices=range(2, 8), default=5, help="images in a context set")
-    add("--guidance", type=float, help="guidance scale (default: the preset's --eval-guidance)")
-    add("--seed", type=at_least(0), default=0, help="seed of the episodes and the noise")
-    add = parser.add_argument_group("photos").add_argument
-    add("--episodes", type=at_least(2), help="results a task (default: 100 for B and L, 20 for retrieval, else 2)")
-    add("--subtree", help="score below this concept (default: animal.n.01 if the tree has it, else everything)")
-    add("--noise", type=int, choices=range(3), default=0, help="images of each set that random ones replace")
-    add("--context-data", type=Path, help="take the context from this folder (default: --data)")
-    add("--query-data", type=Path, help="take the queries from this folder (default: --data)")
-    add("--judge", default="base", help="ImageNet's classifier: base, large (the paper's), a hub name or a folder")
-    return parser
+def open_model(args: argparse.Namespace, kind: Any = VICIS) -> tuple[Sampler, Any, Images]:
+    """The model of --ckpt, its dataset, and the images that it has not learned from."""
+    stored = load(args.ckpt, kind.__name__)
+    pick_device(args.device)  # joins the other ranks
+    files = (dataset := open_dataset(args, stored)).files("val")
+    sampler = Sampler.of(stored, kind, args.device, args.cache, args.flow_steps, args.commonality)
+    return sampler, dataset, Images(files, sampler.frozen, args.cache)
 
 
 def main(args: argparse.Namespace, kind: Any = VICIS) -> None:
     if bool(args.ckpt) == bool(args.predictions) or (args.predictions and not args.hierarchy):
         raise ValueError("Give either --ckpt, or --predictions with --hierarchy.")
-    inputs = [path.resolve() for path in (args.ckpt, args.predictions, args.hierarchy) if path]
-    if args.json and args.json.resolve() in inputs:
-        raise ValueError(f"--json would overwrite the input {args.json}: choose another name.")
-    if args.predictions:
-        report = score_predictions(args.predictions, args.hierarchy)
-    else:
-        stored = load(args.ckpt, kind.__name__)
-        sampler = Sampler.of(stored, kind, pick_device(args.device))
-        if stored["dataset"] != "toy":
-            report = score_photos(sampler, Trials(stored, sampler.frozen, args), args.judge)
-        elif args.noise or args.context_data or args.query_data or args.subtree or args.episodes or args.hierarchy:
-            raise ValueError(f"{args.ckpt} was trained on the toy: leave out the flags that serve photos.")
-        else:
-            images = Images(open_split(stored, args.data, "val"), sampler.frozen, args.cache)
-            toy = ToyEpisodes(images.files.root, images.files)
-            report = score_toy(sampler, images, toy, args.set_size, args.guidance, args.seed, by_size=kind is VICIS)
+    refuse_overwriting(args.json)
+    report = score(*open_model(args, kind), args) if args.ckpt else score_predictions(args.predictions, args.hierarchy)
     say(str(report))
     if args.json:
         on_first_rank(lambda: report.save(args.json))

@@ -19,8 +19,6 @@ def main() -> None:
     if args.out.exists():
         raise ValueError(f"{args.out} exists: choose another --out.")
     stored = load(args.ckpt, kind=None)
-    stored.pop("training", None)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
     save(args.out, {**stored, "data": f"data/{stored['dataset']}"})
     print(f"Wrote {args.out} ({args.out.stat().st_size / 1e6:.1f} MB)")
 

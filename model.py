@@ -22,44 +22,68 @@ Batch = dict[str, Tensor]  # context, query, target, noise, t and keep; `Batches
 CONDITION_DROPOUT = 0.1  # the share of pairs that train the unconditional flow, which guidance needs
 
 
-def setting(default: Any, meaning: str) -> Any:
-    return field(default=default, metadata={"help": meaning})
+def architecture(default: Any, meaning: str) -> Any:
+    """A setting that shapes the weights, so that a checkpoint fixes it for good."""
+    return field(default=default, metadata={"help": meaning, "fixed_for": ("resuming", "fine-tuning")})
+
+
+def recipe(default: Any, meaning: str) -> Any:
+    """A setting that holds for a whole run."""
+    return field(default=default, metadata={"help": meaning, "fixed_for": ("resuming",)})
+
+
+def adjustable(default: Any, meaning: str) -> Any:
+    return field(default=default, metadata={"help": meaning, "fixed_for": ()})
 
 
 @dataclass(frozen=True)
 class Config:
-    """Everything that decides a run's result. The defaults are the paper's; each is a flag of train.py."""
+    """A run's settings. The defaults are the paper's; each is a flag of train.py."""
 
-    encoder: str = setting("facebook/dinov2-with-registers-large", "a DINOv2 (hub name or folder), or `toy`")
-    autoencoder: str = setting("stabilityai/sd-vae-ft-ema", "an SD VAE (hub name or folder), `toy` or `pca`")
-    encoder_size: int = setting(224, "side of the pictures that the encoder sees")
-    image_size: int = setting(256, "side of the pictures that come out")
-    patch_tokens: bool = setting(True, "the paper's set learner, on patch tokens; else a light one, on cached tokens")
-    feature_dim: int = setting(1024, "width of the encoder's tokens")
-    latent_channels: int = setting(4, "channels of a latent")
-    latent_size: int = setting(32, "side of a latent")
-    fit_steps: int = setting(0, "steps that fit the toy's autoencoder")
-    set_width: int = setting(1024, "width of the set learner")
-    set_depth: int = setting(24, "blocks of the set learner")
-    directions: int = setting(4, "directions that span a concept")
-    direction_dim: int = setting(256, "length of a direction")
-    adapter_width: int = setting(0, "hidden width of the MLPs on context and query features; 0 is linear")
-    width: int = setting(1024, "width of the generator")
-    depth: int = setting(24, "blocks of the generator")
-    head_dim: int = setting(64, "width of an attention head")
-    steps: int = setting(74_000, "optimiser steps")
-    sets: int = setting(80, "context sets a step, over all devices")
-    pairs: int = setting(30, "query-target pairs a set")
-    max_set_size: int = setting(6, "each step draws its set size from 2 to this")
-    lr: float = setting(1e-4, "Adam's learning rate")
-    muon_lr: float = setting(0.0, "Muon's rate on the hidden matrices; 0 leaves them to Adam")
-    warmup: int = setting(300, "steps over which the rates rise")
-    decay: float = setting(0.0, "last share of the steps, over which the rates fall to zero")
-    noisy_times: bool = setting(False, "draw t mostly near the noise, not uniformly")
-    guidance: float = setting(3.0, "default guidance scale in sampling")
-    eval_guidance: float = setting(4.0, "default guidance scale in evaluation")
-    flow_steps: int = setting(50, "Euler steps in sampling")
-    seed: int = setting(0, "seed of the weights, the episodes and the noise")
+    encoder: str = architecture("facebook/dinov2-with-registers-large", "a DINOv2 (hub name or folder), or `toy`")
+    autoencoder: str = architecture("stabilityai/sd-vae-ft-ema", "an SD VAE (hub name or folder), pixels, pca or toy")
+    encoder_size: int = architecture(224, "side of the pictures that the encoder sees")
+    image_size: int = architecture(256, "side of the pictures that come out")
+    feature_dim: int = architecture(1024, "width of the encoder's tokens; it follows the encoder")
+    latent_channels: int = architecture(4, "channels of a latent; free for `toy` and `pca` alone")
+    latent_size: int = architecture(32, "side of a latent; it follows the autoencoder")
+    fit_steps: int = architecture(0, "steps that fit the toy's autoencoder")
+    patch_tokens: bool = architecture(True, "the paper's set learner, on patch tokens; else a light one, on CLS tokens")
+    set_width: int = architecture(1024, "width of the set learner")
+    set_depth: int = architecture(24, "blocks of the set learner")
+    directions: int = architecture(4, "directions that span a concept")
+    direction_dim: int = architecture(256, "length of a direction")
+    adapter_width: int = architecture(0, "hidden width of the MLPs on context and query features; 0 is linear")
+    width: int = architecture(1024, "width of the generator")
+    depth: int = architecture(24, "blocks of the generator")
+    head_dim: int = architecture(64, "width of an attention head")
+    patch: int = architecture(2, "side of the generator's patches")
+    predict_target: bool = architecture(False, "the generator gives the clean target, and the velocity follows from it")
+
+    sets: int = recipe(80, "context sets a step, over all devices")
+    pairs: int = recipe(30, "query-target pairs a set")
+    max_set_size: int = recipe(6, "each step draws its set size from 2 to this")
+    warmup: int = recipe(300, "steps over which the rates rise")
+    decay: float = recipe(0.0, "last share of the steps, over which the rates fall to zero")
+    noisy_times: bool = recipe(False, "draw t as sigmoid(N(-time_shift, 1)), not uniformly")
+    time_shift: float = recipe(0.7, "with --noisy-times: higher is nearer the noise")
+    commonality: bool = recipe(False, "the authors' model only: read a set for what it shares, not for how it varies")
+    seed: int = recipe(0, "seed of the weights, the episodes and the noise")
+
+    steps: int = adjustable(74_000, "optimiser steps")
+    lr: float = adjustable(1e-4, "Adam's learning rate")
+    muon_lr: float = adjustable(0.0, "Muon's rate, on every matrix whose sides are 32 or more; 0 leaves them to Adam")
+    guidance: float = adjustable(3.0, "default guidance scale in sampling")
+    eval_guidance: float = adjustable(4.0, "default guidance scale in evaluation")
+    guide_from: float = adjustable(0.0, "the time at which guidance starts; 0 is the noise")
+    guide_until: float = adjustable(1.0, "the time at which it ends; 1 is the data")
+    flow_steps: int = adjustable(50, "Euler steps in sampling")
+    eval_episodes: int = adjustable(100, "default results a task in evaluation; 0 shares about 1,000 among the tasks")
+    final_score: bool = adjustable(False, "end the run with its score")
+    cache_patches: bool = adjustable(False, "cache the context's patch tokens; else the encoder runs at every step")
+    micro_sets: int = adjustable(5, "most sets on a device at once; 0 is all")
+    use_gpu: bool = adjustable(True, "let --device auto take a GPU")
+    compile: bool = adjustable(True, "use torch.compile; as a preset's default, only on CUDA and if it works there")
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:
@@ -68,19 +92,25 @@ class Config:
 
 # fmt: off
 LAPTOP = Config(  # what the CPU presets share; each departure from the paper is listed in docs/method.md
-    encoder="facebook/dinov2-with-registers-small", encoder_size=112, feature_dim=384, patch_tokens=False,
-    set_width=64, set_depth=2, directions=8, direction_dim=64, adapter_width=256, head_dim=16, max_set_size=7,
-    lr=3e-3, muon_lr=0.01, warmup=30, decay=0.5, noisy_times=True, guidance=2.0, eval_guidance=2.0, flow_steps=32,
+    encoder="facebook/dinov2-with-registers-small", feature_dim=384, set_width=64, set_depth=2, directions=8,
+    direction_dim=64, adapter_width=256, lr=3e-3, muon_lr=0.01, warmup=30, decay=0.5, noisy_times=True,
+    final_score=True, micro_sets=0, compile=False,
 )
 PRESETS = {
     "toy": replace(
-        LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, feature_dim=16,
-        latent_channels=16, latent_size=1, fit_steps=4000, width=64, depth=3,
-        steps=5000, sets=96, pairs=4, lr=6e-3, muon_lr=0.02),
+        LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, fit_steps=3000, feature_dim=16,
+        latent_channels=16, latent_size=1, patch_tokens=False, width=64, depth=3, head_dim=16,
+        steps=4000, sets=48, pairs=12, max_set_size=7, lr=6e-3, muon_lr=0.02, time_shift=0.3,
+        guidance=2.0, eval_guidance=2.0, flow_steps=16, use_gpu=False),
+    "tiny": replace(
+        LAPTOP, autoencoder="pixels", encoder_size=56, image_size=32, latent_channels=3, cache_patches=True,
+        adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,
+        steps=4500, sets=12, pairs=8, max_set_size=5, time_shift=1.8,
+        guidance=6.0, eval_guidance=6.0, guide_from=0.1, guide_until=0.5, flow_steps=20, eval_episodes=0),
     "retrieval": replace(
-        LAPTOP, autoencoder="pca", image_size=128, latent_channels=32, latent_size=1,
-        width=96, depth=2, steps=3000, sets=96, pairs=4, guidance=4.0, eval_guidance=4.0),
-    "tiny": replace(LAPTOP, image_size=64, latent_size=8, width=96, depth=4, steps=2000, sets=16, pairs=4, muon_lr=0.0),
+        LAPTOP, autoencoder="pca", encoder_size=112, image_size=128, latent_channels=32, latent_size=1,
+        patch_tokens=False, width=96, depth=2, head_dim=16, steps=3000, sets=96, pairs=4, max_set_size=7,
+        guidance=4.0, flow_steps=32, eval_episodes=20),
     "B": Config(set_width=768, set_depth=12, width=768, depth=12, steps=100_000, sets=16, pairs=16, decay=0.2),
     "L": Config(),
 }
@@ -88,7 +118,7 @@ PRESETS = {
 
 
 class Block(nn.Module):
-    """A pre-norm transformer block. With a condition it is SiT's: adaLN-Zero steers each of its two halves."""
+    """A pre-norm transformer block. Modulated, it is SiT's: adaLN-Zero steers each of its two halves."""
 
     def __init__(self, width: int, heads: int, modulated: bool = False, eps: float = 1e-6):
         super().__init__()
@@ -108,20 +138,19 @@ class Block(nn.Module):
     def mlp(self, x: Tensor) -> Tensor:
         return self.fc2(F.gelu(self.fc1(x)))
 
-    def update(self, x: Tensor, condition: Tensor | None) -> Tensor:
+    def update(self, x: Tensor, steer: Tensor | None) -> Tensor:
         if self.modulation is None:
             x = x + self.attend(self.norm1(x))
             return x + self.mlp(self.norm2(x))
-        shift, scale, gate, *rest = self.modulation(condition).split(x.shape[-1], dim=-1)
+        modulations = self.modulation(steer).split(x.shape[-1], dim=-1)
         if self.heads:
-            x = x + gate * self.attend(self.norm1(x) * (1 + scale) + shift)
-            shift, scale, gate = rest
-        return x + gate * self.mlp(self.norm2(x) * (1 + scale) + shift)
+            attention_shift, attention_scale, attention_gate = modulations[:3]
+            x = x + attention_gate * self.attend(self.norm1(x) * (1 + attention_scale) + attention_shift)
+        mlp_shift, mlp_scale, mlp_gate = modulations[-3:]
+        return x + mlp_gate * self.mlp(self.norm2(x) * (1 + mlp_scale) + mlp_shift)
 
-    def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:  # (B, T, D), (B, 1, D)
-        if self.recompute:
-            return checkpoint(self.update, x, condition, use_reentrant=False)
-        return self.update(x, condition)
+    def forward(self, x: Tensor, steer: Tensor | None = None) -> Tensor:  # (B, T, D), (B, 1, D)
+        return checkpoint(self.update, x, steer, use_reentrant=False) if self.recompute else self.update(x, steer)
 
 
 def zero_linear(inputs: int, outputs: int) -> nn.Linear:
@@ -136,7 +165,7 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 
 class ViT(nn.Module):
-    """The encoder, whose weights pretrained.py loads: pixels (B, 3, H, W) -> CLS, then patch tokens (B, T, D)."""
+    """The encoder: pixels (B, 3, H, W) -> CLS, then patch tokens (B, T, D)."""
 
     def __init__(self, size: int, patch: int, width: int, depth: int, heads: int, registers: int, eps: float):
         super().__init__()
@@ -167,24 +196,36 @@ class Adapter(nn.Module):
 
 
 class SetLearner(nn.Module):
-    """Sec. 3.2.1: context tokens (B, N, T, D) -> unit directions (B, K, D) that span the set's concept."""
+    """Sec. 3.2.1: context tokens (B, N, T, D) -> K vectors (B, K, D) that span the set's concept."""
 
-    def __init__(self, config: Config):
+    def __init__(self, config: Config, inputs: int):
         super().__init__()
         width = config.set_width
-        self.centred = not config.patch_tokens
-        self.embed = Adapter(config.direction_dim if self.centred else config.feature_dim, config.adapter_width, width)
+        self.embed = Adapter(inputs, config.adapter_width, width)
         self.slots = nn.Parameter(0.02 * torch.randn(config.directions, width))  # one token a direction
         self.blocks = nn.Sequential(*(Block(width, width // config.head_dim) for _ in range(config.set_depth)))
         self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, config.direction_dim))
 
+    def read(self, tokens: Tensor) -> Tensor:
+        return self.embed(tokens)
+
     def forward(self, context: Tensor) -> Tensor:
-        tokens = self.embed(context.flatten(1, 2))  # nothing marks an image's index, so order cannot matter
-        if self.centred:  # Departure: half of a lone token shows how it differs from its set's mean
-            relative, absolute = tokens.chunk(2, dim=-1)
-            tokens = torch.cat([relative - relative.mean(1, keepdim=True), absolute], dim=-1)
+        tokens = self.read(context.flatten(1, 2))  # nothing marks an image's index, so order cannot matter
         x = self.blocks(torch.cat([self.slots.expand(len(tokens), -1, -1), tokens], dim=1))
-        return F.normalize(self.out(x[:, : len(self.slots)]), dim=-1)
+        return self.out(x[:, : len(self.slots)])
+
+
+class LightSetLearner(SetLearner):
+    """Departure: it has one token an image, and reads that in the space that the directions lie in."""
+
+    def __init__(self, config: Config, query_map: nn.Module):
+        super().__init__(config, config.direction_dim)
+        self.query_map = query_map.forward  # borrowed: it belongs to VICIS, and only queries train it
+
+    def read(self, tokens: Tensor) -> Tensor:
+        mapped = self.query_map(tokens).detach()
+        relative, absolute = self.embed(F.layer_norm(mapped, mapped.shape[-1:])).chunk(2, dim=-1)
+        return torch.cat([relative - relative.mean(1, keepdim=True), absolute], dim=-1)  # how each differs from its set
 
 
 def project(query: Tensor, directions: Tensor) -> Tensor:
@@ -205,10 +246,11 @@ class SiT(nn.Module):
 
     def __init__(self, config: Config):
         super().__init__()
-        width, self.patch = config.width, min(2, config.latent_size)
+        width, self.patch = config.width, min(config.patch, config.latent_size)
         self.side, numbers = config.latent_size // self.patch, config.latent_channels * self.patch**2
-        grid = torch.cartesian_prod(torch.arange(self.side), torch.arange(self.side))
-        self.register_buffer("position", sinusoids(grid, width // 2).flatten(1), persistent=False)
+        self.predict_target = config.predict_target
+        line = torch.arange(self.side, device="cpu")  # no checkpoint holds it, so it is made even on the meta device
+        self.register_buffer("position", sinusoids(torch.cartesian_prod(line, line), width // 2).flatten(1), False)
         self.embed = nn.Linear(numbers, width)
         self.time = mlp(min(256, width), width, width)
         self.condition = nn.Linear(config.direction_dim, width)
@@ -217,23 +259,26 @@ class SiT(nn.Module):
         self.modulation = zero_linear(width, 2 * width)
         self.out = zero_linear(width, numbers)
 
-    def tokens(self, latents: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-        """The latents' patches (B, T, D) and the time embedding (B, D)."""
+    def embeddings(self, latents: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        """The latents' patches (B, T, D) and the time (B, D)."""
         x = self.embed(F.pixel_unshuffle(latents, self.patch).flatten(2).mT) + self.position
         return x, self.time(sinusoids(1000 * t, min(256, x.shape[-1])))
 
-    def denoise(self, x: Tensor, steer: Tensor) -> Tensor:
-        """Tokens after the latents' own only inform them; experiments/visual_prompting.py appends some."""
+    def inputs(self, latents: Tensor, t: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
+        x, time = self.embeddings(latents, t)
+        return x, time + self.condition(condition)  # the projection joins the time embedding
+
+    def forward(self, latents: Tensor, t: Tensor, condition: Tensor) -> Tensor:
+        x, steer = self.inputs(latents, t, condition)
         steer = F.silu(steer)[:, None]
         for block in self.blocks:
             x = block(x, steer)
         shift, scale = self.modulation(steer).chunk(2, dim=-1)
         x = self.out(F.layer_norm(x[:, : self.side**2], x.shape[-1:]) * (1 + scale) + shift)
-        return F.pixel_shuffle(x.mT.unflatten(2, (self.side, self.side)), self.patch).float()
-
-    def forward(self, latents: Tensor, t: Tensor, condition: Tensor) -> Tensor:
-        x, time = self.tokens(latents, t)
-        return self.denoise(x, time + self.condition(condition))  # the projection joins the time embedding
+        output = F.pixel_shuffle(x.mT.unflatten(2, (self.side, self.side)), self.patch).float()
+        if self.predict_target:  # Departure (Li and He, 2025): a narrow network need not carry the noise through
+            return (output - latents) / (1 - t[:, None, None, None]).clamp(min=0.1)
+        return output
 
 
 # Rectified flow. Time runs from noise at t = 0 to data at t = 1, on a straight line.
@@ -245,46 +290,43 @@ def flow_loss(velocity: Velocity, target: Tensor, noise: Tensor, t: Tensor, cond
     return F.mse_loss(velocity(noisy, t, condition), target - noise)  # Eq. 3
 
 
-def flow_sample(velocity: Velocity, noise: Tensor, condition: Tensor, guidance: float, steps: int) -> Tensor:
+def flow_sample(velocity: Velocity, noise: Tensor, condition: Tensor, config: Config) -> Tensor:
     """Euler steps. Guidance moves away from the flow that has no condition: a scale of 1 is none."""
     x, both = noise, torch.cat([torch.zeros_like(condition), condition])
-    for step in range(steps):
-        t = torch.full((len(both),), step / steps, device=x.device)
+    for step in range(config.flow_steps):
+        now = step / config.flow_steps
+        t = torch.full((len(both),), now, device=x.device)
         free, steered = velocity(torch.cat([x, x]), t, both).chunk(2)
-        x = x + (free + guidance * (steered - free)) / steps
+        guidance = config.guidance if config.guide_from <= now < config.guide_until else 1
+        x = x + (free + guidance * (steered - free)) / config.flow_steps
     return x
 
 
 class VICIS(nn.Module):
     """The trained part. It sees frozen features only: context (B, N, T, D) and queries (B, P, D)."""
 
-    def __init__(self, config: Config):
+    def __init__(self, config: Config, networks: tuple[nn.Module, nn.Module, nn.Module] | None = None):
+        """`networks` are a set learner, a query map and a generator; by default, those above."""
         super().__init__()
-        self.config = config
-        self.set_learner = SetLearner(config)
-        self.query_map = Adapter(config.feature_dim, config.adapter_width, config.direction_dim)
-        self.generator = SiT(config)
+        if networks is None:
+            query_map = Adapter(config.feature_dim, config.adapter_width, config.direction_dim)
+            full = config.patch_tokens
+            set_learner = SetLearner(config, config.feature_dim) if full else LightSetLearner(config, query_map)
+            networks = set_learner, query_map, SiT(config)
+        self.set_learner, self.query_map, self.generator = networks
 
     def directions(self, context: Tensor) -> Tensor:
-        """The concept that each set shows (B, K, D)."""
-        if not self.config.patch_tokens:
-            # Departure: lone tokens are read in the space that the directions lie in. Only queries train that map.
-            context = F.layer_norm(self.query_map(context).detach(), [self.config.direction_dim])
-        return self.set_learner(context)
+        """The concept that each set shows, as unit vectors (B, K, D)."""
+        return F.normalize(self.set_learner(context).float(), dim=-1)
 
     def instantiate(self, context: Tensor, query: Tensor) -> Tensor:
         """Each query's value of its set's concept (B, P, D). A set's P pairs share one pass of the set learner."""
-        return project(self.query_map(query), self.directions(context))
+        directions = self.directions(context)
+        with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):  # all rests on K numbers: use fp32
+            return project(self.query_map(query.float()), directions)
 
     def loss(self, batch: Batch) -> Tensor:
         condition = self.instantiate(batch["context"], batch["query"])
         condition = condition * batch["keep"][..., None]  # zero for a few pairs: see CONDITION_DROPOUT
         pairs = (x.flatten(0, 1) for x in (batch["target"], batch["noise"], batch["t"], condition))
         return flow_loss(self.generator, *pairs)
-
-    @torch.no_grad()
-    def generate(self, context: Tensor, query: Tensor, noise: Tensor, guidance: float) -> Tensor:
-        """Turn noise (B, P, C, H, W) into latents that keep each query's value of its set's concept."""
-        condition = self.instantiate(context, query).flatten(0, 1)
-        latents = flow_sample(self.generator, noise.flatten(0, 1), condition, guidance, self.config.flow_steps)
-        return latents.view_as(noise)

@@ -6,25 +6,28 @@ python -m pytest
 import math
 import random
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from itertools import chain
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
-from data import TreeEpisodes
+from data import Batches, TreeEpisodes
 from eval import photo_scores
-from model import PRESETS, VICIS, flow_loss, flow_sample, project
+from model import PRESETS, VICIS, Config, flow_loss, flow_sample, project
 from nanovicis.hierarchy import Tree, tasks
-from nanovicis.report import with_intervals
-from toy.episodes import ONE, TWO, ToyEpisodes
-from toy.judge import judge
-from toy.make_shapes import LABELS, draw, filename
-from toy.score import toy_episode_scores, toy_scores
-from train import orthogonalise, schedule
+from nanovicis.optim import Muon, orthogonalise, schedule
+from nanovicis.report import verdict, with_intervals
+from toy.episodes import CONCEPTS, ToyEpisodes, is_held_out
+from toy.judge import clean_pictures, judge
+from toy.make_shapes import LABELS
+from toy.score import episode_scores, toy_scores
 
-SMALL = replace(PRESETS["tiny"], feature_dim=8, width=32, depth=1, set_width=32, set_depth=1, flow_steps=2)
+SMALL = replace(PRESETS["tiny"], feature_dim=8, latent_size=16, width=32, depth=1, set_width=32, set_depth=1)
 TREE = Tree({"animal": ["dog", "cat", "eel"], "dog": ["pug", "husky"], "cat": ["lion", "lynx"], "car": ["van", "cab"]})
 
 
@@ -83,7 +86,7 @@ def test_a_dropped_condition_hides_context_and_query():
     assert model.loss(batch | dropped) == model.loss(other | dropped)
 
 
-@pytest.mark.parametrize("latent_size", [1, 8])
+@pytest.mark.parametrize("latent_size", [1, 16])
 def test_the_flow_loss_alone_reaches_every_parameter(latent_size):
     model = woken(config := replace(SMALL, latent_size=latent_size))
     model.loss(random_batch(config)).backward()
@@ -105,9 +108,66 @@ def test_the_sampler_recovers_a_gaussian_from_its_exact_velocity(guidance):
         t = t[:, None]
         return mean + (0.25 * t - (1 - t)) / (0.25 * t**2 + (1 - t) ** 2) * (x - t * mean)
 
-    x = flow_sample(velocity, torch.randn(20_000, 1), torch.full((20_000, 1), 2.0), guidance, steps=200)
+    config = Config(guidance=guidance, flow_steps=200)
+    x = flow_sample(velocity, torch.randn(20_000, 1), torch.full((20_000, 1), 2.0), config)
     assert x.mean() == pytest.approx(2 * guidance, abs=0.02)
     assert x.std() == pytest.approx(0.5, abs=0.02)
+
+
+def test_guidance_acts_only_within_its_times():
+    config = Config(guidance=5, guide_from=0.2, guide_until=0.5, flow_steps=10)
+    x = flow_sample(lambda x, t, condition: condition, torch.zeros(1, 1), torch.ones(1, 1), config)
+    assert x.item() == pytest.approx(0.3 * 5 + 0.7)
+
+
+def test_a_generator_that_predicts_the_target_arrives_there():
+    generator, config = VICIS(SMALL).generator, replace(SMALL, flow_steps=10)
+    generator.out.bias.data.fill_(0.25)  # its weights are zero, so it always predicts this
+    x = flow_sample(generator, torch.randn(2, *SMALL.latent_shape), torch.randn(2, SMALL.direction_dim), config)
+    torch.testing.assert_close(x, torch.full_like(x, 0.25))
+
+
+def test_the_light_set_learner_does_not_train_the_query_map():
+    model = woken(replace(SMALL, patch_tokens=False))
+    model.directions(torch.randn(2, 5, 1, 8))[..., 0].sum().backward()
+    assert model.set_learner.slots.grad.any() and all(p.grad is None for p in model.query_map.parameters())
+
+
+def test_the_projection_is_exact_under_bf16():
+    model, batch = woken(), random_batch()
+    with torch.autocast("cpu", torch.bfloat16):
+        directions, low = model.directions(batch["context"]), model.instantiate(batch["context"], batch["query"])
+        loss = model.loss(batch)
+    torch.testing.assert_close(low, project(model.query_map(batch["query"]), directions))
+    assert loss.dtype == torch.float32 and loss.item() == pytest.approx(model.loss(batch).item(), rel=0.01)
+
+
+def test_muon_steps_along_the_orthogonalised_nesterov_momentum():
+    matrix, (first, second) = nn.Parameter(torch.zeros(8, 2)), torch.randn(2, 8, 2)
+    muon, steps = Muon([matrix], lr=0.1), []
+    for gradient in first, second:
+        matrix.grad, before = gradient, matrix.detach().clone()
+        muon.step()
+        steps.append(before - matrix.detach())
+    for step, ahead in zip(steps, [first, second + 0.9 * (second + 0.9 * first)], strict=True):
+        left, _, right = torch.linalg.svd(ahead, full_matrices=False)
+        lengths = left.T @ step @ right.T / (0.1 * 2)  # the rate, times the root of rows over columns
+        torch.testing.assert_close(lengths, lengths.diag().diag(), atol=1e-4, rtol=0)
+        assert lengths.diag().min() > 0.65 and lengths.diag().max() < 1.25
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+def test_batches_drop_a_tenth_of_the_conditions_and_spread_their_times(noisy):
+    config = replace(SMALL, sets=100, pairs=100, latent_size=1, noisy_times=noisy, time_shift=1.5)
+    images = SimpleNamespace(sets=torch.tensor, features=torch.tensor, latents=torch.tensor)
+    batches = Batches(config, ToyEpisodes(list(range(100))), images)
+    batch, levels = batches[0], torch.tensor([0.16, 0.5, 0.84])
+    assert 1 - batch["keep"].float().mean() == pytest.approx(0.1, abs=0.01)
+    expected = torch.sigmoid(torch.tensor([-2.5, -1.5, -0.5])) if noisy else levels
+    torch.testing.assert_close(batch["t"].quantile(levels), expected, atol=0.015, rtol=0)
+    assert batch["t"][~batch["keep"]].mean() == pytest.approx(batch["t"].mean().item(), abs=0.03)
+    assert batch["noise"].std() == pytest.approx(1, abs=0.02) and not batch["noise"].equal(batches[1]["noise"])
+    assert {batches.set_size(step) for step in range(99)} == set(range(2, config.max_set_size + 1))
 
 
 def test_the_paper_preset_has_the_papers_size():
@@ -118,9 +178,8 @@ def test_the_paper_preset_has_the_papers_size():
 def test_muon_evens_out_singular_values_and_the_schedule_rises_holds_and_falls():
     values = torch.linalg.svdvals(orthogonalise(torch.randn(3, 16, 64) * torch.logspace(0, 1, 16)[:, None]))
     assert values.min() > 0.6 and values.max() < 1.25
-    config = replace(SMALL, steps=100, warmup=10, decay=0.5)
-    assert [schedule(step, config) for step in (0, 9, 50, 75, 99)] == pytest.approx([0.1, 1, 1, 0.5, 0.02])
-    assert schedule(73_999, PRESETS["L"]) == 1
+    assert [schedule(step, 100, 10, 0.5) for step in (0, 9, 50, 75, 99)] == pytest.approx([0.1, 1, 1, 0.5, 0.02])
+    assert schedule(73_999, 74_000, 300, 0) == 1
 
 
 @pytest.mark.parametrize("images", [3, 10])
@@ -142,20 +201,21 @@ def test_a_photo_set_varies_over_a_concept_and_each_pair_shares_one_of_its_child
 
 
 def test_a_toy_set_agrees_on_its_concept_alone_and_never_shows_a_held_out_picture():
-    toy, rng, seen = ToyEpisodes(Path(), [Path(filename(*label)) for label in LABELS]), random.Random(0), set()
-    assert len(toy.held_out) == 315
-    for size in [2, 5, 7] * 100:
+    held_out = {row for row, label in enumerate(LABELS) if is_held_out(label)}
+    toy, rng, seen = ToyEpisodes(sorted(set(range(len(LABELS))) - held_out)), random.Random(0), set()
+    assert len(held_out) == len(LABELS) // 10
+    for size in [2, 5, 7] * 200:
         context, queries, targets = toy.draw(rng, size, 6)
-        labels = np.array([toy.labels[row] for row in context])
+        labels = np.array([LABELS[row] for row in context])
         seen.add(concept := tuple(np.flatnonzero((labels == labels[0]).all(0))))
-        assert all(toy.labels[q][a] == toy.labels[t][a] for q, t in zip(queries, targets, strict=True) for a in concept)
-        assert not {*context, *queries, *targets} & {*toy.held_out}
-    assert seen == {*ONE, *TWO}
+        assert all(LABELS[q][a] == LABELS[t][a] for q, t in zip(queries, targets, strict=True) for a in concept)
+        assert len(context) == size and not {*context, *queries, *targets} & held_out
+    assert seen == set(chain(*CONCEPTS.values()))
 
 
 @pytest.fixture(scope="module")
 def clean():
-    return torch.from_numpy(np.stack([draw(*label) for label in LABELS])).permute(0, 3, 1, 2)
+    return clean_pictures()
 
 
 def test_the_judge_reads_clean_and_noisy_pictures(clean):
@@ -164,20 +224,22 @@ def test_the_judge_reads_clean_and_noisy_pictures(clean):
     assert (judge(noisy) == LABELS).all(1).mean() >= 0.98
 
 
-def test_the_judge_refuses_blanks_smears_and_two_objects(clean):
+def test_the_judge_refuses_blanks_smears_specks_shadows_and_two_objects(clean):
     faint_noise = torch.randint(40, clean.shape, dtype=torch.uint8)
     smeared = F.avg_pool2d(clean.float(), 5, 1, 2).byte()
     two = torch.maximum(clean, clean[torch.arange(3150).roll(630 + 90)].roll(12, -1))
-    for pictures in 0 * clean, faint_noise, smeared, two:
+    specked = clean.clone()
+    specked[..., ::12, ::12] = 255
+    for pictures in 0 * clean, faint_noise, smeared, two, specked, clean // 4:
         assert (judge(pictures) == -1).all()
 
 
 def test_toy_accuracy_is_strict_and_entropy_covers_the_free_attributes():
     samples = np.array([[0, 1, 2, 3], [0, 1, 5, 3], [0, 4, 2, 3], [0, 4, 5, 3], [-1] * 4])
-    assert toy_episode_scores((0,), (0, 1, 2, 3), samples) == pytest.approx(
+    assert episode_scores((0,), (0, 1, 2, 3), samples) == pytest.approx(
         {"accuracy": 80, "entropy": 2 * math.log(2) / 3}
     )
-    assert toy_episode_scores((0, 1), (0, 1, 2, 3), samples)["accuracy"] == pytest.approx(40)
+    assert episode_scores((0, 1), (0, 1, 2, 3), samples)["accuracy"] == pytest.approx(40)
 
 
 def test_photo_scores_on_a_case_worked_by_hand():
@@ -200,3 +262,15 @@ def test_copying_the_query_is_accurate_and_not_diverse():
 def test_the_interval_is_that_of_a_binomial_share():
     results = {"task": [{"accuracy": 100.0}, {"accuracy": 0.0}] * 200}
     assert with_intervals(toy_scores, results)["accuracy_ci"] == pytest.approx(1.96 * 50 / 20, rel=0.15)
+
+
+def test_the_sentence_under_a_table_says_who_wins():
+    def sentence(held_out=20, **controls):
+        shares = {"VICIS": 0.8} | {name.replace("_", " "): share for name, share in controls.items()}
+        played = {n: {("dog", "pug"): ["pug"] * int(100 * s) + ["van"] * int(100 - 100 * s)} for n, s in shares.items()}
+        return verdict(partial(photo_scores, TREE), played, held_out)
+
+    assert "80 per concept against 10" in sentence(wrong_context=0.1) and "does use" in sentence(wrong_context=0.1)
+    assert "nothing shows that it uses the set" in sentence(wrong_context=0.75)
+    assert "plain feature search" in sentence(wrong_context=0.1, raw_DINOv2_neighbours=0.9)
+    assert "too few" in sentence(3, wrong_context=0.1) and "no wrong context" in sentence()

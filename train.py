@@ -6,11 +6,11 @@ torchrun --nproc_per_node=8 train.py --dataset imagenet
 """
 
 import argparse
+import math
 import random
 import sys
-import time
-from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,57 +20,34 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from data import Batches, Episodes, Frozen, Images, TreeEpisodes, open_split, trainable
-from model import VICIS, Batch, Block, Config
-from nanovicis import hierarchy
-from nanovicis.checkpoint import save
-from nanovicis.flags import settle, training_flags
-from nanovicis.folders import FEWEST, Files
-from nanovicis.hierarchy import Tree
-from nanovicis.images import read_readable, to_pil
-from nanovicis.meter import peak_flops, step_flops
-from nanovicis.runtime import WORLD, autocast, deferred_signals, gather, on_first_rank, prefetched, progress, run, say
+from data import DATASETS, Batches, Frozen, Images, open_dataset
+from eval import score
+from model import VICIS, Batch, Config
+from nanovicis import splits
+from nanovicis.checkpoint import Stored, check_room, keep_finished, make_model, save
+from nanovicis.flags import check_sizes, eval_flags, settings, should_compile, starting_point, training_flags
+from nanovicis.folders import Files
+from nanovicis.images import read_readable
+from nanovicis.meter import Meter
+from nanovicis.optim import Muon, descend, schedule
+from nanovicis.outputs import owning, save_picture
+from nanovicis.runtime import (
+    WORLD,
+    autocast,
+    deferred_signals,
+    gather,
+    on_first_rank,
+    pick_device,
+    prefetched,
+    progress,
+    run,
+    say,
+)
 from sample import Gallery, Sampler
-from toy.episodes import ToyEpisodes
-from toy.score import score_toy
 
 LOG_EVERY = 50
-MEMORY_ADVICE = "lower --micro-sets or add --recompute, neither of which changes the result"
-
-
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Push every singular value of a stack of wide matrices close to 1, by Newton-Schulz steps."""
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
-
-
-class Muon(torch.optim.Optimizer):
-    """Momentum whose step moves a matrix equally far along all its singular directions (Jordan et al., 2024).
-
-    torch.optim.Muon works in bf16, which most CPUs only emulate. This one takes a group of same-shaped matrices
-    in one fp32 product.
-    """
-
-    MOMENTUM = 0.9
-
-    def __init__(self, matrices: list[nn.Parameter], lr: float):
-        shapes = sorted({matrix.shape for matrix in matrices})
-        super().__init__([{"params": [m for m in matrices if m.shape == shape]} for shape in shapes], {"lr": lr})
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            grads = torch.stack([matrix.grad for matrix in group["params"]])
-            state = self.state[group["params"][0]]
-            state["momentum"] = grads + self.MOMENTUM * state.get("momentum", 0)
-            ahead = grads + self.MOMENTUM * state["momentum"]  # Nesterov
-            _, rows, columns = ahead.shape
-            steps = orthogonalise(ahead.mT).mT if rows > columns else orthogonalise(ahead)
-            for matrix, step in zip(group["params"], steps, strict=True):
-                matrix.sub_(step, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+HELD_OUT_BATCHES = 4
+MEMORY_ADVICE = "add --resume with a lower --micro-sets or with --recompute, neither of which changes the result"
 
 
 def make_optimizers(model: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
@@ -78,11 +55,6 @@ def make_optimizers(model: nn.Module, config: Config) -> list[torch.optim.Optimi
     rest = [p for name, p in model.named_parameters() if name not in hidden]
     adam = torch.optim.Adam(rest, config.lr, betas=(0.9, 0.99), fused=True)
     return [adam, Muon(list(hidden.values()), config.muon_lr)] if hidden else [adam]
-
-
-def schedule(step: int, config: Config) -> float:
-    """The share of the full learning rate: it rises, holds, and over the last `decay` of the run falls."""
-    return min((step + 1) / max(config.warmup, 1), 1, (config.steps - step) / max(config.decay * config.steps, 1))
 
 
 class Objective(nn.Module):
@@ -93,220 +65,212 @@ class Objective(nn.Module):
         self.model, self.frozen = model, frozen
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.model.loss({**batch, "context": self.frozen.context(batch["context"])})
+        return self.model.loss({**batch, "context": self.frozen.set_tokens(batch["context"])})
 
 
 def make_objective(model: nn.Module, frozen: Frozen, compiled: bool, recompute: bool) -> nn.Module:
-    for module in model.modules():
-        if isinstance(module, Block):
-            module.recompute = recompute
+    for block in model.modules():
+        if hasattr(block, "recompute"):
+            block.recompute = recompute  # type: ignore[assignment]
     objective = Objective(model, frozen)
     if compiled:
-        torch._dynamo.config.recompile_limit = 4 * frozen.config.max_set_size  # a graph for each shape of batch
+        torch._dynamo.config.cache_size_limit = 4 * frozen.config.max_set_size  # a graph for each shape of batch
         objective.compile(dynamic=False)
-    return DistributedDataParallel(objective, gradient_as_bucket_view=True) if WORLD > 1 else objective
+    if WORLD == 1:
+        return objective
+    return DistributedDataParallel(objective, broadcast_buffers=False, gradient_as_bucket_view=True)
 
 
-def train_step(objective: Any, optimizers: list[Any], pieces: list[Batch], sets: int, device: torch.device) -> Tensor:
-    """One optimiser step on this rank's pieces of a batch of `sets`. Returns its loss, averaged over the ranks."""
-    total = torch.zeros((), device=device)
-    for piece in pieces:
-        share = len(piece["query"]) / sets
+def pieces(batch: Batch, config: Config, device: torch.device) -> list[tuple[float, Batch]]:
+    """A rank's batch on its device, in pieces of at most `micro_sets`, each with its share of the global batch."""
+    if device.type == "cuda":  # only pinned memory is safe to copy in the background
+        batch = {name: x.pin_memory().to(device, non_blocking=True) for name, x in batch.items()}
+    count = math.ceil(len(batch["t"]) / (config.micro_sets or config.sets))
+    parts = {name: x.to(device).tensor_split(count) for name, x in batch.items()}
+    return [(len(parts["t"][i]) / config.sets, {name: parts[name][i] for name in parts}) for i in range(count)]
+
+
+def train_step(objective: Any, optimizers: list[Any], work: list[tuple[float, Batch]], rate: float) -> Tensor:
+    """One optimiser step on this rank's `pieces`. Returns the global loss, or NaN if the gradient is not finite."""
+    losses = []
+    for i, (share, piece) in enumerate(work, 1):
         # Ranks exchange gradients once, with the last piece. They average them, and we want their sum.
-        with objective.no_sync() if WORLD > 1 and piece is not pieces[-1] else nullcontext():
-            with autocast(device):
-                loss = share * objective({name: x.to(device, non_blocking=True) for name, x in piece.items()})
+        with objective.no_sync() if WORLD > 1 and i < len(work) else nullcontext():
+            with autocast(piece["t"].device):
+                loss = share * objective(piece)
             (WORLD * loss).backward()
-        total += loss.detach()
-    norm = nn.utils.clip_grad_norm_(objective.parameters(), 1.0)
-    for optimizer in optimizers:
-        optimizer.step()
-        optimizer.zero_grad()
+        losses.append(loss.detach())
+    total, norm = torch.stack(losses).sum(), descend(objective, optimizers, rate)
     if WORLD > 1:
         torch.distributed.all_reduce(total)
-    return total + 0 * norm  # so that a gradient that is not finite shows in the loss
+    return torch.where(norm.isfinite(), total, torch.nan)
+
+
+@torch.no_grad()
+def held_out_loss(objective: Objective, batches: list[Batch]) -> float:
+    """The loss on the same held-out episodes each time, with the same noise and times."""
+    config, device = objective.frozen.config, objective.frozen.device
+    with autocast(device):
+        total = sum(share * objective(piece) for batch in batches for share, piece in pieces(batch, config, device))
+    return sum(gather(float(total))) / len(batches) if batches else math.nan
 
 
 def train(
-    model: nn.Module,
-    frozen: Frozen,
-    batches: Any,
-    args: argparse.Namespace,
-    about: dict[str, Any],
-    past: dict[str, Any] | None,
-    preview: Callable[[], None],
+    sampler: Sampler, batches: Batches, held_out: Batches | None, args: argparse.Namespace, about: Stored
 ) -> None:
-    """Train any model with a `loss(batch)` on `batches[step]`.
-
-    The checkpoint keeps `about` beside the weights. `past` is the "training" entry of a checkpoint to resume.
-    """
-    config, device, ckpt = frozen.config, frozen.device, args.out / "ckpt.pt"
+    """Train any model with a `loss(batch)`. `about` is the rest of its checkpoint, with "training" for a resume."""
+    model, frozen, config, device = sampler.model, sampler.frozen, sampler.config, sampler.frozen.device
+    ckpt, past = args.out / "ckpt.pt", about.pop("training", {})
     say(f"Training {sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters on {WORLD} x {device.type}.")
-    objective = make_objective(model, frozen, args.compile, args.recompute)
-    optimizers = make_optimizers(model, config)
+    objective, optimizers = make_objective(model, frozen, args.compile, args.recompute), make_optimizers(model, config)
     losses, start = torch.zeros(config.steps, device=device), 0  # on the device, so a step need not wait to read one
-    log = ["step,loss,lr,seconds_per_step,utilisation,data_wait"]
     if past:
-        start, log = len(past["losses"]), past["log"]
+        start = len(past["losses"])
         losses[:start] = past["losses"]
         for optimizer in optimizers:
             optimizer.load_state_dict(past["optimizers"].pop(0))
         say(f"Resuming at step {start}.")
+    fixed = [held_out[step] for step in range(HELD_OUT_BATCHES)] if held_out else []
+    meter = Meter(model, frozen, args.out / "log.csv", past.get("log"))
 
-    def checkpoint(done: int) -> None:
-        training = {"optimizers": [o.state_dict() for o in optimizers], "losses": losses[:done].clone(), "log": log}
-        weights = {"kind": type(model).__name__, "weights": model.state_dict(), "fitted": frozen.fitted()}
-        on_first_rank(lambda: save(ckpt, {**about, **weights, "config": config, "training": training}))
+    def contents(done: int) -> Stored:
+        state = {
+            "optimizers": [o.state_dict() for o in optimizers],
+            "losses": losses[:done].clone(),
+            "log": meter.lines,
+        }
+        return {**about, "weights": model.state_dict(), "fitted": frozen.unpublished.state_dict(), "training": state}
 
-    def write_log() -> None:
-        on_first_rank(lambda: (args.out / "log.csv").write_text("\n".join(log) + "\n"))
-
-    write_log()
-    if not past:
-        checkpoint(0)  # a disk without room for it shows now, not hours in
-    peak, steps, costs = WORLD * peak_flops(device), range(start, config.steps), {}
-    bar = progress(steps, initial=start, total=config.steps, desc="training")
-    with deferred_signals() as signals, prefetched(batches, steps, args.workers, device) as stream:
-        since, clock, waited, flops = start, time.perf_counter(), 0.0, 0.0
+    on_first_rank(lambda: check_room(ckpt, model))  # a full disk shows now, not hours in
+    steps, every = range(start, config.steps), args.save_every or max(500, config.steps // 50)
+    stream = prefetched(
+        batches.__getitem__, steps, 4 * (device.type == "cuda") if args.workers is None else args.workers
+    )
+    with deferred_signals() as signals, progress(steps, initial=start, total=config.steps, desc="training") as bar:
         for step in bar:
-            asked = time.perf_counter()
-            pieces = next(stream)
-            waited += time.perf_counter() - asked
-            if (size := batches.set_size(step)) not in costs:
-                costs[size] = step_flops(model, frozen, pieces[0])
-            flops += costs[size]
-            for optimizer in optimizers:
-                for group in optimizer.param_groups:
-                    group["lr"] = optimizer.defaults["lr"] * schedule(step, config)
-            losses[step] = train_step(objective, optimizers, pieces, config.sets, device)
+            rate = schedule(step, config.steps, config.warmup, config.decay)
+            losses[step] = train_step(objective, optimizers, pieces(meter.take(stream), config, device), rate)
 
-            done, stopping = step + 1, any(gather(bool(signals)))
+            done = step + 1
+            stopping = (WORLD == 1 or done % 5 == 0) and any(gather(bool(signals)))  # asking the ranks stalls a GPU
             logging = done % LOG_EVERY == 0 or done == config.steps
-            saving = done % args.save_every == 0 or done == config.steps or stopping
+            saving = done % every == 0 or done == config.steps or stopping
             if (logging or saving) and not losses.isfinite().all():
-                raise ValueError(f"The loss is not finite by step {done}, so {ckpt} stays as it was: lower --lr.")
+                rates = "--lr and --muon-lr" if config.muon_lr else "--lr"
+                raise ValueError(
+                    f"The loss is not finite by step {done}, which is not saved: lower {rates}, and add --resume."
+                )
             if logging:
-                loss, seconds = losses[step - step % LOG_EVERY : done].mean().item(), time.perf_counter() - clock
-                speed = f"{seconds / (done - since):.4f},{flops / seconds / peak:.3f},{waited / seconds:.3f}"
-                log.append(f"{done},{loss:.5f},{config.lr * schedule(step, config):.3g},{speed}")
-                write_log()
-                bar.set_postfix(loss=f"{loss:.4f}", utilisation=f"{flops / seconds / peak:.0%}", refresh=False)
-                since, clock, waited, flops = done, time.perf_counter(), 0.0, 0.0
+                loss = losses[step - step % LOG_EVERY : done].mean().item()
+                unseen = held_out_loss(Objective(model, frozen), fixed)
+                bar.set_postfix_str(meter.log(done, loss, rate * config.lr, unseen), refresh=False)
             if saving:
-                checkpoint(done)
+                on_first_rank(partial(save, ckpt, contents(done)))
                 if stopping:
-                    bar.close()
                     say(f"Stopped and saved {ckpt} at step {done}: add --resume to go on.")
                     sys.exit(1)
-                on_first_rank(preview)
-    say(f"Saved {ckpt}")
+                on_first_rank(lambda: draw_preview(sampler, held_out or batches, held_out is not None, args))
+    say(f"Saved {ckpt}.{meter.verdict()}")
 
 
-def draw_preview(sampler: Sampler, images: Images, episodes: Episodes, samples: int, path: Path) -> None:
+def draw_preview(sampler: Sampler, source: Batches, is_held_out: bool, args: argparse.Namespace) -> None:
     """The same few episodes each time, as context | query | samples."""
-    rows = []
-    for seed, (title, context, query) in enumerate(episodes.showcase(random.Random(0), 4) if samples else []):
-        latents = sampler.latents(images.context([context]), images.features[[query]], samples, None, seed)
-        results = to_pil(sampler.decode(latents, [*context, query]))
-        rows.append((title, [images.files[row] for row in context], images.files[query], results))
-    if rows:
-        sampler.grid(rows).save(path)
+    images, rows, path = source.images, [], args.out / "samples.png"
+    try:
+        for seed, (title, context, query) in enumerate(
+            source.episodes.showcase(random.Random(0), 4) if args.preview else []
+        ):
+            latents = sampler.latents(images.tokens([context]), images.features([query]), args.preview, None, seed)
+            results = sampler.pictures(latents, barred=[*context, query])
+            title += "" if is_held_out else " (trained on)"
+            rows.append((title, [images.files[row] for row in context], images.files[query], results))
+        if rows:
+            save_picture(sampler.grid(rows), path)
+    except Exception as error:  # whatever it is, the run is worth more than its preview
+        say(f"Going on without a new {path}: {error}")
 
 
-def concept_tree(args: argparse.Namespace, classes: list[str], stored: dict[str, Any]) -> Tree:
-    if args.hierarchy:
-        return hierarchy.from_json(args.hierarchy, classes)
-    if "training" in stored:
-        return Tree(stored["tree"])
-    return hierarchy.from_wordnet(classes) if args.dataset == "imagenet" else hierarchy.from_folders(classes)
+def fit_autoencoder(frozen: Frozen, files: Files, cache: str) -> None:
+    """Rank 0 fits an autoencoder of our own, on training images alone, and all ranks get its weights."""
+    images = Images(files, frozen, cache) if frozen.retrieves else None  # a PCA reads features
+    rows = np.random.default_rng(0).permutation(images.rows if images else files.rows())[:20_000].tolist()
+
+    def fit() -> dict[str, Tensor]:
+        network, device = frozen.autoencoder, next(frozen.autoencoder.parameters()).device
+        if images:
+            network.fit(images.features(rows))
+        else:
+            pictures, complaints = read_readable(files, rows, network.size)
+            network.fit(pictures[[row not in complaints for row in rows]].to(device))
+        return {name: x.cpu() for name, x in network.state_dict().items()}
+
+    frozen.autoencoder.load_state_dict(on_first_rank(fit))
 
 
-def some_rows(images: Images) -> np.ndarray:
-    """Plenty for a PCA and for the gallery of a preview, however large the dataset."""
-    return np.random.default_rng(0).permutation(images.rows)[:20_000]
+def run_training(args: argparse.Namespace, kind: Any, source: type[Batches], datasets: dict[str, Any]) -> None:
+    """All that comes before the first step and after the last."""
+    stored = starting_point(args, kind.__name__)
+    resuming = "training" in stored
+    preset, config = settings(args, stored, datasets[args.dataset].preset)
+    device = pick_device(args.device, config.use_gpu)
+    args.compile = should_compile(args, config, device)
+    args.data = args.data or Path(stored["data"] if resuming else f"data/{args.dataset}")
+    dataset = open_dataset(args, stored, datasets)
+    files = dataset.files("train")
+    dataset.trainable(files)  # refuses a hopeless folder now, and not after the cache is built
 
-
-def encode(
-    args: argparse.Namespace, config: Config, stored: dict[str, Any], files: Files, rows: list[int]
-) -> tuple[Frozen, Images]:
-    """Cache the features. A new run first fits an autoencoder of our own, on rank 0 and on `rows` alone."""
-
-    def fit_toy() -> dict[str, Tensor]:
-        pictures, complaints = read_readable(files, random.Random(0).sample(rows, min(len(rows), 4096)), 36)
-        pictures = pictures[[i not in complaints for i in range(len(pictures))]]
-        frozen.autoencoder.cpu().requires_grad_().fit(pictures, config.fit_steps)
-        return frozen.fitted()
-
-    def fit_pca() -> dict[str, Tensor]:
-        frozen.autoencoder.fit(images.features[some_rows(images)])
-        return frozen.fitted()
-
-    if "training" in stored and stored["fingerprint"] != files.fingerprint:
-        raise ValueError(f"The images in {args.data} are not the resumed run's: restore them, or use --init.")
     torch.manual_seed(config.seed)
-    frozen = Frozen(config, args.device, stored.get("fitted"))
-    if config.autoencoder == "toy" and not stored:
-        frozen.autoencoder.load_state_dict(on_first_rank(fit_toy))
-        frozen.autoencoder.requires_grad_(False).to(frozen.device)
+    frozen = Frozen(config, device, stored)
+    check_sizes(args, config := frozen.config)
+    if hasattr(frozen.autoencoder, "fit") and not stored:
+        fit_autoencoder(frozen, files, args.cache)
     images = Images(files, frozen, args.cache)
-    if frozen.retrieves and not stored:
-        frozen.autoencoder.load_state_dict(on_first_rank(fit_pca))
-    return frozen, images
-
-
-def prepare(args: argparse.Namespace, config: Config, stored: dict[str, Any]) -> tuple[Frozen, Images, Any, Tree]:
-    """The frozen networks, the images, the source of episodes and its tree. `stored` is a checkpoint, or empty."""
-    files = open_split({"dataset": args.dataset}, args.data, "train")
-    if args.dataset == "toy":
-        toy = ToyEpisodes(args.data, files)
-        frozen, images = encode(args, config, stored, files, toy.training)
-        if images.features.complaints:
-            raise ValueError(f"The toy needs every picture in {args.data}: draw it again with toy/make_shapes.py.")
-        return frozen, images, toy, Tree({})
-
-    tree = on_first_rank(lambda: concept_tree(args, list(files.classes), stored))
-    trainable(tree, files.classes, files)  # refuses a hopeless folder now, and not after the cache is built
-    frozen, images = encode(args, config, stored, files, list(range(len(files))))
-    tree = trainable(tree, images.classes, files)
-    if "training" in stored and stored["tree"] != tree.children:
+    tree = dataset.trainable(images.files)
+    if unused := sorted(set(files.classes) - {*tree.classes, ""}):
+        say(
+            f"Leaving out {len(unused)} class(es), not in the tree or under {splits.FEWEST} images: {', '.join(unused)}"
+        )
+    if resuming and stored["tree"] and stored["tree"] != tree.children:
         raise ValueError("--hierarchy differs from the resumed run's: leave it out, or use --init.")
-    say(f"{len(tree.children)} concepts over {len(tree.classes)} classes.")
-    if unused := sorted(set(files.classes) - set(tree.classes)):
-        say(f"Leaving out {len(unused)} class(es), not in the tree or under {FEWEST} images: {', '.join(unused)}")
-    return frozen, images, TreeEpisodes(tree, images.classes), tree
+    torch.manual_seed(config.seed)
+    sampler = Sampler(make_model(kind, config, stored).to(device), frozen)
+    if resuming and len(stored["training"]["losses"]) == stored["config"].steps < config.steps:
+        on_first_rank(lambda: keep_finished(args.out / "ckpt.pt", stored["config"].steps))
 
+    about = {"kind": kind.__name__, "preset": preset, "config": config, "path": args.out / "ckpt.pt"}
+    about |= {"dataset": args.dataset, "data": str(args.data.resolve()), "tree": tree.children}
+    earlier = stored["earlier"] if resuming else [torch.from_numpy(splits.learned(stored))]
+    about |= {"photos": splits.record(images.files), "earlier": earlier, "training": stored.pop("training", {})}
+    dataset.stored, dataset.tree_file = about, None  # from here on, it serves the model that is being trained
+    batches, held_out = source(config, dataset.episodes(images), images), None
+    try:
+        unseen = Images(dataset.files("val"), frozen, args.cache)
+        held_out = source(replace(config, seed=0), dataset.episodes(unseen), unseen)
+        on_first_rank(lambda: dataset.report_fit(unseen, args.out))
+    except ValueError as error:
+        say(f"This run cannot tell how well it does on new images. {error}")
+    shown = (held_out or batches).images
+    counts = f"{len(images.rows)} images train and {len(shown.rows) if held_out else 0} are held out"
+    say(f"{len(tree.children)} concepts; {counts}.")
+    sampler.gallery = Gallery(shown) if frozen.retrieves else None
 
-def describe(args: argparse.Namespace, images: Images, tree: Tree) -> dict[str, Any]:
-    """What a checkpoint records of its run, for a resume and for eval.py."""
-    data = {"dataset": args.dataset, "data": str(args.data.resolve()), "fingerprint": images.files.fingerprint}
-    return {"preset": args.model, "tree": tree.children, **data}
-
-
-def new_model(kind: Any, frozen: Frozen, stored: dict[str, Any]) -> nn.Module:
-    torch.manual_seed(frozen.config.seed)
-    model = kind(frozen.config).to(frozen.device)
-    if stored:
-        model.load_state_dict(stored.pop("weights"))
-    return model
+    train(sampler, batches, held_out, args, about)
+    if config.final_score and held_out:
+        try:
+            say(str(score(sampler, dataset, shown, eval_flags(None).parse_args(["--cache", args.cache]))))
+        except (ValueError, OSError) as error:
+            say(f"The model is saved, but has no score. {error}")
 
 
 def main(
-    args: argparse.Namespace,
-    kind: Any = VICIS,
-    source: type[Batches] = Batches,
-    data: Any = prepare,
-    score: Any = score_toy,
+    args: argparse.Namespace, kind: Any = VICIS, source: type[Batches] = Batches, datasets: Any = DATASETS
 ) -> None:
-    config, stored = settle(args, kind.__name__)
-    frozen, images, episodes, tree = data(args, config, stored)
-    batches = source(config, episodes, images, frozen.latents(images, args.cache), args.micro_sets)
-    model = new_model(kind, frozen, stored)
-    sampler = Sampler(model, frozen, Gallery(images, frozen, some_rows(images)) if frozen.retrieves else None)
-    preview = partial(draw_preview, sampler, images, episodes, args.preview, args.out / "samples.png")
-    train(model, frozen, batches, args, describe(args, images, tree), stored.pop("training", None), preview)
-    if args.dataset == "toy" and not frozen.retrieves:
-        say(str(score(sampler, images, episodes)))
+    """An experiment brings its own `kind` of model, `source` of batches or table of `datasets`."""
+    pick_device(args.device)  # joins the other ranks
+    args.out = args.out or Path("runs", args.dataset)
+    with owning(args.out):
+        run_training(args, kind, source, datasets)
 
 
 if __name__ == "__main__":
-    run(lambda: main(training_flags(__doc__).parse_args()), MEMORY_ADVICE)
+    run(lambda: main(training_flags(__doc__, DATASETS).parse_args()), MEMORY_ADVICE)

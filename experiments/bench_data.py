@@ -10,25 +10,37 @@ import os
 import shutil
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from data import Batches, Frozen, Images, TreeEpisodes
 from model import PRESETS
 from nanovicis import hierarchy
-from nanovicis.cache import cached
+from nanovicis.cache import encoded, identified
 from nanovicis.flags import HelpFormatter, at_least
-from nanovicis.folders import list_images
+from nanovicis.folders import Files, list_images, list_split
 from nanovicis.runtime import progress, run
+from nanovicis.splits import training
 
 CONFIG, SETS, STEPS = PRESETS["L"], 5, 100  # one GPU's share of a step, and half the number of batches that are timed
 
 
-def zeros(shape: tuple[int, ...], rows: range) -> tuple[torch.Tensor, dict[int, str]]:
-    return torch.zeros(len(rows), *shape), {}
+def zeros(shape: tuple[int, ...], pictures: torch.Tensor) -> torch.Tensor:
+    return torch.zeros(len(pictures), *shape)
+
+
+def listed(folder: Path) -> Files:
+    """Links share their bytes, and so their digests. Their rows stand in, so that every shard is another."""
+    files = list_split(folder, "train", nested=False)
+    assert files
+    identified(files, folder / "cache").digests = np.arange(1, len(files) + 1)
+    return files
 
 
 def build(photos: Path, folder: Path, files: int, frozen: Frozen) -> None:
@@ -41,9 +53,10 @@ def build(photos: Path, folder: Path, files: int, frozen: Frozen) -> None:
         for n in range(1, files // 1000):
             os.link(first, here / f"{wnid}_{n}.JPEG")
 
-    index = list_images(folder, "train", nested=False, hold_out=False)
-    for network, shape in (frozen.encoder, (CONFIG.feature_dim,)), (frozen.autoencoder, CONFIG.latent_shape):
-        cached(index.shards, folder / "cache", network, partial(zeros, shape))
+    index, shapes = listed(folder), [(1, CONFIG.feature_dim), CONFIG.latent_shape]
+    with mock.patch("nanovicis.cache.read_readable", lambda _, rows, size: (torch.zeros(len(rows)), {})):
+        for network, shape in zip((frozen.encoder, frozen.autoencoder), shapes, strict=True):
+            encoded(index, folder / "cache", network, partial(zeros, shape), shape)
 
 
 def resident_mb() -> float:
@@ -54,15 +67,14 @@ def resident_mb() -> float:
 
 def measure(folder: Path, frozen: Frozen) -> dict[str, float]:
     before, start = resident_mb(), time.perf_counter()
-    files = list_images(folder, "train", nested=False, hold_out=False)
+    files = training(listed(folder), {}, folder, hold_out=False)
     tree = hierarchy.from_wordnet(files.classes).restrict(files.classes)
     images = Images(files, frozen, folder / "cache")
-    latents = frozen.latents(images, folder / "cache")
-    batches = Batches(CONFIG, TreeEpisodes(tree, images.classes), images, latents, SETS)
-    batches.batch(0, list(range(SETS)))
+    batches = Batches(replace(CONFIG, sets=SETS), TreeEpisodes(tree, images.classes), images)
+    batches[0]
     ready, memory = time.perf_counter(), []
     for step in range(1, 2 * STEPS + 1):
-        batches.batch(step, list(range(SETS)))
+        batches[step]
         memory.append(resident_mb() - before)
     return {
         "files": len(files),
@@ -80,7 +92,7 @@ def main() -> None:
     parser.add_argument("--files", type=at_least(3000), default=1_280_000, help="files, over 1,000 classes")
     args = parser.parse_args()
     torch.set_num_threads(1)  # as in a loader's worker
-    frozen = Frozen(CONFIG, torch.device("cpu"))
+    frozen = Frozen(CONFIG, torch.device("cpu"), {})
     if not args.folder.exists():
         build(args.photos, args.folder, args.files, frozen)
         print(f"Built {args.folder}: run this again to time it.")

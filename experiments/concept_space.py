@@ -1,8 +1,9 @@
-"""The toy's concept spaces: the same held-out queries, projected under each of the four contexts.
+"""The toy's concept spaces: the same held-out queries, projected under a context for each attribute.
 
 python experiments/concept_space.py --ckpt runs/toy/ckpt.pt
 """
 
+import math
 import sys
 from pathlib import Path
 
@@ -16,7 +17,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from experiments.study import Study, principal_axes, study_flags
 from nanovicis.report import Report
 from nanovicis.runtime import run
-from toy.make_shapes import ATTRIBUTES, CELL, draw
+from toy.autoencoder import ground
+from toy.judge import clean_pictures
+from toy.make_shapes import ATTRIBUTES, LABELS
 
 
 def neighbour_agreement(points: Tensor, labels: Tensor) -> float:
@@ -25,10 +28,14 @@ def neighbour_agreement(points: Tensor, labels: Tensor) -> float:
     return 100 * float((labels[nearest] == labels).float().mean())
 
 
-def marker(label: tuple[int, ...]) -> np.ndarray:
-    """The picture with its black made clear, and a faint tile so that the position shows."""
-    picture = draw(*label)
-    return np.dstack([np.maximum(picture, 60), np.where(picture.any(2), 255, 12).astype(np.uint8)])
+def marker(row: int, whole: bool) -> np.ndarray:
+    """A picture with its ground made nearly clear; unless `whole`, the object alone, to be centred on its point."""
+    picture = clean_pictures()[row]
+    inked = (picture != ground(picture[None])[0]).any(0)
+    if not whole:
+        rows, columns = inked.any(1), inked.any(0)
+        picture, inked = picture[:, rows][:, :, columns], inked[rows][:, columns]
+    return np.dstack([picture.permute(1, 2, 0).clamp(min=60), torch.where(inked, 255, 12)]).astype(np.uint8)
 
 
 def main() -> None:
@@ -36,24 +43,22 @@ def main() -> None:
     study = Study(args)
     if not study.toy:
         raise ValueError(f"{args.ckpt} was trained on photos: give a checkpoint of the toy.")
-    labels = [study.toy.labels[row] for row in study.toy.held_out]
-    embedded = study.embed(study.images.features[study.toy.held_out])
+    labels = [LABELS[row] for row in study.toy.queries]
+    embedded = study.embed(study.images.features(study.toy.queries))
     report = Report("How often a query's nearest neighbour in the concept space shares each attribute, in %")
-    figure = Figure((9, 9), layout="constrained")
-    for concept, plot in zip(ATTRIBUTES, figure.subplots(2, 2).flat, strict=True):
+    columns = math.ceil(len(ATTRIBUTES) / 2)
+    figure = Figure((4.5 * columns, 9), layout="constrained")
+    for concept, plot in zip(ATTRIBUTES, figure.subplots(2, columns).flat, strict=False):
         coords = embedded @ study.directions(study.context(concept)).T  # Eq. 1
         agreement = (neighbour_agreement(coords, column) for column in torch.tensor(labels).T)
         report.rows[f"{concept} context"] = dict(zip(ATTRIBUTES, agreement, strict=True))
         flat = (coords @ principal_axes(coords, 2).T).numpy()
         plot.set(title=f"a {concept} context", facecolor="black", xticks=[], yticks=[], xmargin=0.1, ymargin=0.1)
         plot.scatter(*flat.T, s=0)
-        for point, label in zip(flat, labels, strict=True):
-            picture = marker(label)
-            if concept != "position":  # the object alone, centred on its point
-                row, column = divmod(label[2], 3)
-                picture = picture[row * CELL :, column * CELL :][:CELL, :CELL]
+        for point, row in zip(flat, study.toy.queries, strict=True):
+            picture = marker(row, whole=concept == "position")
             plot.add_artist(AnnotationBbox(OffsetImage(picture, zoom=0.9), tuple(point), frameon=False))
-    figure.savefig(study.out)
+    study.save_figure(figure)
     study.finish(report)
 
 

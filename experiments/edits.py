@@ -2,68 +2,79 @@
 
 import random
 import re
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from data import Images
+from nanovicis.cache import identified
+from nanovicis.checkpoint import Stored
 from nanovicis.folders import Files, walk
+from nanovicis.format1 import recover_photos
+from nanovicis.hierarchy import TOP, Tree
 from nanovicis.images import open_image
-from nanovicis.runtime import say
-from toy.episodes import ToyEpisodes, is_held_out
-from toy.make_shapes import COLOURS, SHAPES
+from nanovicis.runtime import on_first_rank
+from nanovicis.splits import learned
+from toy.episodes import is_held_out
+from toy.make_shapes import ATTRIBUTES, LABELS, Label, values_of
 
 Pairs = dict[str, list[tuple[int, int]]]  # edit -> the rows of each (before, after)
 
 
 @dataclass
 class Edits:
-    pairs: Pairs
-    held_out: Pairs
+    pairs: Pairs  # for the context
+    asked: Pairs  # for queries and their targets
 
-    def draw_for(self, edit: str, rng: random.Random, size: int, pairs: int) -> tuple[list[int], list[int], list[int]]:
-        """The context is before, after, before, after, ... A pair that it shows is never asked for."""
+    def context(self, edit: str, rng: random.Random, size: int, pairs: int) -> tuple[list[int], list[tuple[int, int]]]:
+        """The context is before, after, before, after, ... With it come `pairs` to ask for, which it does not show."""
         drawn = rng.sample(self.pairs[edit], min(size + pairs, len(self.pairs[edit])))
         shown, asked = drawn[: min(size, len(drawn) - 1)], drawn[min(size, len(drawn) - 1) :]
-        context = [row for i in range(size) for row in shown[i % len(shown)]]
-        asked = [asked[i % len(asked)] for i in range(pairs)]
-        return context, [before for before, _ in asked], [after for _, after in asked]
+        asked = asked if self.asked is self.pairs else rng.choices(self.asked[edit], k=pairs)
+        return [row for i in range(size) for row in shown[i % len(shown)]], [
+            asked[i % len(asked)] for i in range(pairs)
+        ]
 
     def draw(self, rng: random.Random, size: int, pairs: int) -> tuple[list[int], list[int], list[int]]:
-        return self.draw_for(rng.choice(list(self.pairs)), rng, size, pairs)
+        context, asked = self.context(rng.choice(list(self.pairs)), rng, size, pairs)
+        return context, [before for before, _ in asked], [after for _, after in asked]
 
     def showcase(self, rng: random.Random, size: int) -> list[tuple[str, list[int], int]]:
-        rows = []
-        for edit in rng.sample(list(self.pairs), min(6, len(self.pairs))):
-            context, (query,), _ = self.draw_for(edit, rng, 2, 1)
-            rows.append((edit, context, rng.choice(self.held_out[edit])[0] if self.held_out else query))
-        return rows
+        episodes = {
+            edit: self.context(edit, rng, 2, 1) for edit in rng.sample(list(self.pairs), min(6, len(self.pairs)))
+        }
+        return [(edit, context, asked[0][0]) for edit, (context, asked) in episodes.items()]
 
 
-def edited(label: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+def edited(label: Label) -> dict[str, Label]:
     """What each edit makes of a toy picture. An edit that would change nothing, or leave the grid, is absent."""
-    shape, size, position, colour = label
-    row, column = divmod(position, 3)
+    old = values_of(label)
+    row, column = divmod(old["position"], 3)
     moves = {"up": (row - 1, column), "down": (row + 1, column), "left": (row, column - 1), "right": (row, column + 1)}
-    results: dict[str, tuple[int, ...]] = {
-        **{f"recolour {name}": (shape, size, position, i) for i, name in enumerate(COLOURS)},
-        **{f"reshape {name}": (i, size, position, colour) for i, name in enumerate(SHAPES)},
-        **{f"move {way}": (shape, size, 3 * y + x, colour) for way, (y, x) in moves.items() if {y, x} <= {0, 1, 2}},
-        "grow": (shape, size + 2, position, colour),
-        "shrink": (shape, size - 2, position, colour),
+    changes: dict[str, tuple[str, Any]] = {
+        **{f"recolour {name}": ("colour", name) for name in ATTRIBUTES["colour"]},
+        **{f"reshape {name}": ("shape", name) for name in ATTRIBUTES["shape"]},
+        **{f"move {way}": ("position", 3 * y + x) for way, (y, x) in moves.items() if {y, x} <= {0, 1, 2}},
+        "grow": ("size", old["size"] + 2),
+        "shrink": ("size", old["size"] - 2),
     }
-    return {edit: after for edit, after in results.items() if after != label and 0 <= after[1] < 7}
+    return {
+        edit: tuple(ATTRIBUTES[name].index(value) for name, value in (old | {attribute: new}).items())
+        for edit, (attribute, new) in changes.items()
+        if new != old[attribute] and new in ATTRIBUTES[attribute]
+    }
 
 
-def drawn_edits(toy: ToyEpisodes) -> Edits:
+def drawn_pairs(held_out: bool) -> Pairs:
     """Training never sees a held-out picture, on either side of a pair."""
-    rows, edits = {label: row for row, label in toy.labels.items()}, Edits({}, {})
+    rows, pairs = {label: row for row, label in enumerate(LABELS)}, Pairs()
     for before in rows:
         for edit, after in edited(before).items():
-            if is_held_out(before) or not is_held_out(after):
-                part = edits.held_out if is_held_out(before) else edits.pairs
-                part.setdefault(edit, []).append((rows[before], rows[after]))
-    return edits
+            if is_held_out(before) if held_out else not (is_held_out(before) or is_held_out(after)):
+                pairs.setdefault(edit, []).append((rows[before], rows[after]))
+    return pairs
 
 
 class PairFiles(Files):
@@ -87,26 +98,51 @@ class PairFiles(Files):
                 if lone := [name for pair in sides.values() if len(pair) < 2 for name in pair.values()]:
                     raise ValueError(f"{root / folder / lone[0]} has no partner: name pairs <n>_before and <n>_after.")
                 names = [pair[side] for pair in sides.values() for side in ("before", "after")]
-            found.append((folder, names, [folder.rstrip("/")] * len(names)))
-        if not any(names for _, names, _ in found):
+            found += [(folder + name, folder.rstrip("/")) for name in names]
+        if not found:
             raise ValueError(f"{root} holds no pairs: docs/experiments.md shows the layouts.")
         super().__init__(root, found)
 
     def __getitem__(self, row: int) -> Any:
-        path = super().__getitem__(row)
+        path = self.path(row)
         if path.parent not in self.joined:
             return path
         picture = open_image(path)
         half = picture.width // 2
         return picture.crop((row % 2 * half, 0, (row % 2 + 1) * half, picture.height))
 
-    def edits(self, readable: Collection[int]) -> Edits:
+
+class PairFolders:
+    """A dataset, as `Photos` in data.py is. Nothing is held out."""
+
+    preset, score = "tiny", None
+
+    def __init__(self, root: Path, cache: str, stored: Stored, tree_file: Path | None):
+        self.all = identified(on_first_rank(lambda: PairFiles(root)), cache)
+        if "fingerprint" in stored:
+            recover_photos(stored, self.all, has_val=True)
+        if "training" in stored and not np.isin(learned({"photos": stored["photos"]}), self.all.digests).all():
+            raise ValueError(f"The images in {root} are not the resumed run's: restore them, or use --init.")
+
+    def files(self, split: str) -> Files:
+        if split == "val":
+            raise ValueError("Every pair of a folder of edits is trained on.")
+        return self.all
+
+    def pairs(self, files: Files) -> Pairs:
+        readable = set(files.rows().tolist())
         pairs = {
-            edit: [(row, row + 1) for row in rows[::2].tolist() if row in readable and row + 1 in readable]
-            for edit, rows in self.classes.items()
+            edit: [(row, row + 1) for row in rows.tolist() if row % 2 == 0 and row + 1 in readable]
+            for edit, rows in files.classes.items()
         }
-        if few := [edit for edit in pairs if len(pairs[edit]) < 2]:
-            say(f"Leaving out {len(few)} edit(s) with fewer than two pairs: {', '.join(few)}")
-        if len(pairs) - len(few) < 2:
-            raise ValueError(f"{self.root} shows too little: give two or more edits, with two or more pairs of each.")
-        return Edits({edit: pairs[edit] for edit in pairs if edit not in few}, {})
+        return {edit: found for edit, found in pairs.items() if len(found) > 1}
+
+    def trainable(self, files: Files) -> Tree:
+        if len(edits := list(self.pairs(files))) < 2:
+            raise ValueError(f"{files.root} shows too little: give two or more edits, with two or more pairs of each.")
+        return Tree({TOP: edits})
+
+    def episodes(self, images: Images) -> Edits:
+        if images.frozen.retrieves:
+            raise ValueError("Preset `retrieval` cannot draw an edit: pass --model tiny, B or L.")
+        return Edits(pairs := self.pairs(images.files), pairs)

@@ -13,8 +13,9 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from data import Images
 from experiments.study import Study, averaged, principal_axes, study_flags
+from nanovicis.cache import identified
 from nanovicis.flags import at_least
-from nanovicis.folders import list_images
+from nanovicis.folders import list_split
 from nanovicis.report import Report
 from nanovicis.runtime import run
 
@@ -32,27 +33,32 @@ def main() -> None:
     parser.add_argument("--classes", type=Path, help="a folder of class folders (default: the toy's attributes)")
     parser.add_argument("--episodes", type=at_least(2), default=1000, help="episodes to average")
     args = parser.parse_args()
-    study, scores = Study(args), dict[str, list[float]]()
-    images, rng = study.images, study.rng
+    study, scores = Study(args, needs_data=not args.classes), dict[str, list[float]]()
+    rng = study.rng
     if args.classes:
-        images = Images(list_images(args.classes, "val", False, hold_out=False), study.sampler.frozen, args.cache)
+        files = list_split(args.classes, "val", nested=False) or list_split(args.classes, "train", nested=False)
+        if not files:
+            raise ValueError(f"{args.classes} has no train or val folder: give the folder of the split to use.")
+        images = Images(identified(files, args.cache), study.sampler.frozen, args.cache)
         groups = [rows.tolist() for rows in images.classes.values() if len(rows) > QUERIES + 5]
         if len(groups) < WAYS:
             raise ValueError(f"{args.classes} is too small: give {WAYS} classes of {QUERIES + 6} or more pictures.")
-    elif not study.toy:
+    elif study.toy:
+        images = study.images
+    else:
         raise ValueError(f"{args.ckpt} was trained on photos: pass --classes with a folder of classes to tell apart.")
 
     for _ in range(args.episodes):
         if args.classes:
             context = rng.sample(images.rows.tolist(), 5)
         else:
-            concept = rng.choice(list(study.values))
+            concept = rng.choice([name for name, values in study.values.items() if len(values) >= WAYS])
             context, groups = study.context(concept), list(study.values[concept].values())
         unseen = ([row for row in group if row not in context] for group in rng.sample(groups, WAYS))
-        features = images.features[[rng.sample(rows, 1 + QUERIES) for rows in unseen]]
+        features = images.features([rng.sample(rows, 1 + QUERIES) for rows in unseen])
         spaces = {
             "VICIS": study.embed(features) @ study.directions(context, images).T,
-            "PCA of the context, 4 components": features @ principal_axes(images.features[context], 4).T,
+            "PCA of the context, 4 components": features @ principal_axes(images.features(context), 4).T,
             "the whole feature": features,
         }
         for name, points in spaces.items():

@@ -48,9 +48,12 @@ def main() -> None:
     parser.add_argument("--episodes", type=at_least(2), default=200, help="sets for each size, over random concepts")
     args = parser.parse_args()
     study, ratios = Study(args), dict[str, dict[int, list[float]]](VICIS={}, PCA={}, LDA={})
-    embedded = study.embed(study.images.features[range(len(study.images.files))])
+    embedded = study.embed(study.images.features(range(len(study.images.files))))
     count = study.sampler.config.directions
-    for concept in study.rng.choices(list(study.values), k=args.episodes):
+    concepts = [name for name, values in study.values.items() if sum(len(rows) > 2 for rows in values.values()) > 1]
+    if not concepts:
+        raise ValueError(f"{study.images.files.root} holds too few held-out photos: give each class three or more.")
+    for concept in study.rng.choices(concepts, k=args.episodes):
         groups = list(study.values[concept].values())
         labels = torch.full((len(embedded),), -1)
         for label, rows in enumerate(groups):
@@ -61,6 +64,8 @@ def main() -> None:
             shown = [study.rng.choice(groups[i % len(groups)]) for i in range(size)]
             scored = labels >= 0
             scored[shown] = False  # LDA has seen their labels
+            if (torch.bincount(labels[scored]) > 1).sum() < 2:  # no spread is left to measure
+                continue
             axes = {
                 "PCA": principal_axes(embedded[shown], count),
                 "LDA": discriminant_axes(embedded[shown], labels[shown], count),
@@ -74,7 +79,7 @@ def main() -> None:
     report, figure = Report(f"Fisher trace ratio on held-out pictures, {args.episodes} sets"), Figure((5, 3.5))
     plot = figure.add_subplot(xscale="log", yscale="log", xlabel="pictures in the set", ylabel="Fisher trace ratio")
     for name, by_size in ratios.items():
-        scores = {size: averaged(name, values) for size, values in by_size.items()}
+        scores = {size: averaged(name, values) for size, values in sorted(by_size.items()) if len(values) > 1}
         means, errors = zip(*(score.values() for score in scores.values()), strict=True)
         plot.errorbar(list(scores), means, errors, marker="o", label=name)
         for size, score in scores.items():
@@ -82,7 +87,7 @@ def main() -> None:
     plot.set_xticks(THEIR_SIZES, list(map(str, THEIR_SIZES)))
     plot.minorticks_off()
     plot.legend()
-    figure.savefig(study.out, bbox_inches="tight")
+    study.save_figure(figure, bbox_inches="tight")
     study.finish(report)
 
 

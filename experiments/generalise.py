@@ -12,16 +12,20 @@ from PIL import Image, ImageDraw, ImageFilter
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from experiments.study import Study, class_name, study_flags
-from nanovicis.folders import list_images
+from nanovicis.folders import list_images, subfolders
 from nanovicis.hierarchy import Tree, place
 from nanovicis.images import Picture, open_image
+from nanovicis.outputs import save_picture
 from nanovicis.runtime import run
+from toy.make_shapes import ATTRIBUTES
 
 Row = tuple[str, list[Picture], Picture]  # a title, a context and a query
 
 
 def toy_rows(study: Study) -> list[Row]:
     assert study.toy
+    if list(ATTRIBUTES)[:4] != ["shape", "size", "position", "colour"]:
+        raise ValueError("These rows need a toy whose first attributes are shape, size, position and colour.")
 
     def outline(path: Picture) -> Image.Image:
         return open_image(path).convert("L").filter(ImageFilter.FIND_EDGES)
@@ -59,8 +63,7 @@ def photo_rows(study: Study, args: argparse.Namespace) -> list[Row]:
     rows: list[Row] = [(args.broad, broad, query), (args.narrow, narrow, query)]
     rows.append((f"{args.narrow}, query outside", narrow, outsider))
     if args.sketches:
-        files = list_images(args.sketches, "val", nested=False, hold_out=False)
-        sketches = {label: [files[row] for row in members] for label, members in files.classes.items()}
+        sketches = {label: list(list_images(args.sketches / label)) for label in subfolders(args.sketches)}
         groups = list(sketches_by_child(study.tree, args.broad, sketches).values())
         if len(groups) < 2:
             raise ValueError(f"{args.sketches} shows fewer than two kinds of {args.broad}: choose another --broad.")
@@ -83,12 +86,12 @@ def main() -> None:
         rows.append((title, context, query, sampler.generate(context, query, seed=args.seed)))
         if not sampler.gallery:
             continue
-        latents = sampler.latents(sampler.examples(context), sampler.features([query]), 100, None, args.seed)
-        found = sampler.gallery.nearest(latents, [sampler.gallery.copies(sampler.features([*context, query]))] * 100)
+        latents = sampler.latents(sampler.tokens(context), sampler.features([query]), 100, None, args.seed)
+        found = sampler.gallery.nearest(latents, [sampler.gallery.copies([*context, query])] * 100)
         counts = Counter(class_name(labels[row]) for row in found)
         commonest = ", ".join(f"{name} {n}" for name, n in counts.most_common(6))
         print(f"{title}: 100 retrieved photos of {len(counts)} classes: {commonest}")
-    sampler.grid(rows).save(study.out)
+    save_picture(sampler.grid(rows), study.out)
     print(f"Wrote {study.out}")
 
 

@@ -13,8 +13,9 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from experiments.study import Study, study_flags
-from model import flow_sample, project
-from nanovicis.images import sheet, to_pil
+from model import project
+from nanovicis.images import sheet
+from nanovicis.outputs import save_picture
 from nanovicis.report import Report, entropy, mean
 from nanovicis.runtime import run
 from toy.judge import judge
@@ -39,25 +40,22 @@ def main() -> None:
     ends = args.ends or (min(values), max(values))
     if not set(ends) <= set(values):
         raise ValueError(f"--ends must be two of {', '.join(sorted(values))}.")
-    start, end = (project(study.embed(study.images.features[values[name]]), directions) for name in ends)
+    start, end = (project(study.embed(study.images.features(values[name])), directions) for name in ends)
 
-    sampler, config, device = study.sampler, study.sampler.config, study.sampler.frozen.device
-    samples, generator = 100 if study.toy else 6, torch.Generator().manual_seed(args.seed)
+    sampler, samples = study.sampler, 100 if study.toy else 6
     report, columns = Report(f"{args.concept}, from {ends[0]} to {ends[1]}"), []
-    for stop, condition in enumerate(walk(start, end, STOPS).to(device)):
-        noise = torch.randn((samples, *config.latent_shape), generator=generator).to(device)
-        conditions = condition.expand(samples, -1)
-        latents = flow_sample(sampler.model.generator, noise, conditions, config.guidance, config.flow_steps)
-        pictures = sampler.decode(latents)
-        columns.append(to_pil(pictures[:6]))
+    noises = sampler.noise(STOPS * samples, args.seed).split(samples)
+    for stop, condition in enumerate(walk(start, end, STOPS).to(sampler.frozen.device)):
+        latents = sampler.flow(condition.repeat(samples, 1), noises[stop], None)
+        columns.append(sampler.pictures(latents[:6]))
         if study.toy:
-            found = judge(pictures)
+            found = judge(sampler.decode(latents))
             judged = dict(zip(ATTRIBUTES, found[found[:, 0] >= 0].T.tolist(), strict=True))
             moved = judged.pop(args.concept)
             rest = mean(entropy(n / len(moved) for n in Counter(free).values()) for free in judged.values())
             report.rows[f"stop {stop}"] = {"clean": len(moved), f"mean_{args.concept}": mean(moved), "entropy": rest}
     heading = report.title + "; retrieval: nearest real photos" * sampler.frozen.retrieves
-    sheet([heading], [("", [row]) for row in zip(*columns, strict=True)]).save(study.out)
+    save_picture(sheet([heading], [("", [row]) for row in zip(*columns, strict=True)]), study.out)
     if study.toy:
         study.finish(report)
     else:

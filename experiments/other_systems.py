@@ -12,15 +12,14 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from eval import Trial, Trials, eval_flags, score_results
-from model import VICIS
-from nanovicis.checkpoint import load
-from nanovicis.folders import entries
+from eval import Trial, Trials, open_model, score_results
+from nanovicis.flags import eval_flags
+from nanovicis.folders import walk
 from nanovicis.images import open_image, read_images, to_pil
 from nanovicis.judges import make_judge
+from nanovicis.outputs import refuse_overwriting, save_picture
 from nanovicis.report import Report
-from nanovicis.runtime import pick_device, progress, run
-from sample import Sampler
+from nanovicis.runtime import progress, run
 
 
 def export(trials: Trials, names: dict[int, str], episodes: list[Trial], folder: Path) -> None:
@@ -28,9 +27,10 @@ def export(trials: Trials, names: dict[int, str], episodes: list[Trial], folder:
         (here := folder / names[episode.seed]).mkdir(parents=True, exist_ok=True)
         pictures = {f"context_{i}": trials.context.files[row] for i, row in enumerate(episode.context)}
         for name, path in {**pictures, "query": trials.queries.files[episode.query]}.items():
-            picture = open_image(path)  # drawn anew, since a file's name or metadata could give its class away
-            picture.info.clear()
-            picture.save(here / f"{name}.png")
+            refuse_overwriting(here / f"{name}.png")
+            save_picture(
+                open_image(path), here / f"{name}.png"
+            )  # anew: a file's name or tags could give its class away
 
 
 def main() -> None:
@@ -38,10 +38,13 @@ def main() -> None:
     parser.add_argument("step", choices=["export", "answer", "score"], help="what to do")
     parser.add_argument("--folder", type=Path, default="episodes", help="holds the episodes and outputs/")
     args = parser.parse_args()
-    if not args.ckpt or (stored := load(args.ckpt))["dataset"] == "toy":
-        raise ValueError("The episodes follow a checkpoint's tree: pass --ckpt with one that was trained on photos.")
-    sampler = Sampler.of(stored, VICIS, pick_device(args.device))
-    trials = Trials(stored, sampler.frozen, args)
+    if not args.ckpt:
+        raise ValueError("The episodes follow a checkpoint's tree: pass --ckpt.")
+    refuse_overwriting(args.json)
+    sampler, dataset, photos = open_model(args)
+    if dataset.score:
+        raise ValueError(f"{args.ckpt} is not scored on a tree: pass --ckpt with one that was trained on photos.")
+    trials = Trials(dataset, photos, args)
     outputs, manifest = args.folder / "outputs", args.folder / "manifest.json"
     episodes = trials.draw()
     names = {episode.seed: f"{i:06}" for i, episode in enumerate(episodes)}
@@ -56,17 +59,17 @@ def main() -> None:
         manifest.write_text(json.dumps(listing, indent=1))
     if json.loads(manifest.read_bytes()) != listing:
         raise ValueError(f"{manifest} lists other episodes: give the flags of its export, or another --folder.")
-    written = {Path(name).stem: outputs / name for name in entries(outputs)[1]}
+    written = {Path(name).stem: outputs / name for _, found, _ in walk(outputs, ours_too=True)[:1] for name in found}
 
     def answer(chunk: list[Trial]) -> list[str]:
         for episode, picture in zip(chunk, to_pil(sampler.decode(trials.latents(sampler, chunk))), strict=True):
-            picture.save(outputs / f"{names[episode.seed]}.png")
+            save_picture(picture, outputs / f"{names[episode.seed]}.png")
         return [""] * len(chunk)
 
     def classify(chunk: list[Trial]) -> list[str]:
         """A missing picture names no class, and so counts as wrong."""
         paths = (written.get(names[episode.seed]) for episode in chunk)
-        return [judge.pictures(read_images([path], min(open_image(path).size)))[0] if path else "" for path in paths]
+        return [judge(read_images([path], min(open_image(path).size)))[0] if path else "" for path in paths]
 
     if args.step == "export":
         print(f"{args.folder} holds {len(episodes)} episodes. The manifest holds the answers: show it to no system.")
@@ -75,7 +78,7 @@ def main() -> None:
             raise ValueError(f"`answer` needs {outputs} empty, and a checkpoint that draws, such as preset `tiny`.")
         trials.play("answering", episodes, answer)
     else:
-        judge = make_judge(args.judge, trials, sampler.frozen)
+        judge = make_judge(args.judge, trials.tree, photos, dataset)
         report = Report(f"{trials}; judge: {judge.name}")
         score_results(report, str(outputs), trials.tree, trials.play("scoring", episodes, classify), groups=True)
         missing = sum(name not in written for name in names.values())

@@ -1,30 +1,32 @@
 """What the experiments that look into a trained model share: the model, held-out pictures, and their labels."""
 
 import argparse
+import io
 import random
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
-from data import Images, TreeEpisodes, open_split
+from data import Images, TreeEpisodes
+from eval import open_model
 from model import VICIS
 from nanovicis.checkpoint import load
-from nanovicis.flags import at_least, flags
-from nanovicis.hierarchy import Tree, imagenet_classes
+from nanovicis.flags import add_data_flags, model_flags
+from nanovicis.hierarchy import imagenet_classes
+from nanovicis.outputs import refuse_overwriting, save_picture
 from nanovicis.report import Report, Scores
-from nanovicis.runtime import pick_device
 from sample import Gallery, Sampler
-from toy.episodes import ToyEpisodes
-from toy.make_shapes import ATTRIBUTES
+from toy.dataset import Toy
+from toy.make_shapes import ATTRIBUTES, LABELS
 
 
 def study_flags(description: str | None, out: str) -> argparse.ArgumentParser:
-    parser = flags(description)
-    parser.add_argument("--ckpt", type=Path, required=True, help="a checkpoint of train.py")
-    parser.add_argument("--data", type=Path, help="the images (default: those that the checkpoint was trained on)")
-    parser.add_argument("--seed", type=at_least(0), default=0, help="seed of the episodes and the noise")
+    parser = model_flags(description)
+    add_data_flags(parser)
     parser.add_argument("--out", type=Path, help=f"the file to write (default: {out} beside the checkpoint)")
     parser.set_defaults(name=out)
     return parser
@@ -33,30 +35,32 @@ def study_flags(description: str | None, out: str) -> argparse.ArgumentParser:
 class Study:
     """`values[concept][instantiation]` are the rows of held-out pictures, for the toy and for photos alike."""
 
-    def __init__(self, args: argparse.Namespace):
-        stored = load(args.ckpt)
-        self.out: Path = args.out or args.ckpt.with_name(args.name)
+    def __init__(self, args: argparse.Namespace, needs_data: bool = True):
+        beside = args.ckpt.parent if args.ckpt.is_file() else Path("runs/released")
+        self.out: Path = args.out or beside / args.name
         if self.out.suffix != Path(args.name).suffix:
             raise ValueError(f"{self.out} is the wrong kind of file: end --out in {Path(args.name).suffix}.")
-        self.out.parent.mkdir(parents=True, exist_ok=True)
-        self.sampler = Sampler.of(stored, VICIS, pick_device(args.device))
-        self.rng, self.tree = random.Random(args.seed), Tree(stored["tree"])
-        files = open_split(stored, args.data, "val")
-        self.images = Images(files, self.sampler.frozen, args.cache)
-        self.toy = ToyEpisodes(files.root, files) if stored["dataset"] == "toy" else None
-        if self.sampler.frozen.retrieves:
-            self.sampler.gallery = Gallery(self.images, self.sampler.frozen)
+        refuse_overwriting(args.out, self.out.with_suffix(".json"))
+        self.rng = random.Random(args.seed)
+        if not needs_data:
+            self.sampler = Sampler.of(load(args.ckpt), VICIS, args.device, args.cache, commonality=args.commonality)
+            return
+        self.sampler, self.dataset, self.images = open_model(args)
+        self.sampler.gallery = Gallery(self.images) if self.sampler.frozen.retrieves else None
 
+        self.toy = self.dataset.episodes(self.images) if isinstance(self.dataset, Toy) else None
         self.values: dict[str, dict[str, list[int]]] = {}
         if self.toy:
-            for row in self.toy.held_out:
-                for concept, value in zip(ATTRIBUTES, self.toy.labels[row], strict=True):
+            for row in self.toy.queries:
+                for concept, value in zip(ATTRIBUTES, LABELS[row], strict=True):
                     self.values.setdefault(concept, {}).setdefault(str(value), []).append(row)
         else:
-            self.tree = self.tree.restrict(self.images.classes)
+            self.tree = self.dataset.tree(self.images.classes).restrict(self.images.classes)
             self.sets = TreeEpisodes(self.tree, self.images.classes, spare=0)
             for concept, children in self.tree.children.items():
                 self.values[concept] = {child: self.below(child) for child in children}
+        if not self.values:
+            raise ValueError(f"The held-out photos of {self.images.files.root} show no concept: add photos.")
 
     def below(self, node: str) -> list[int]:
         """The held-out photos of a concept or a class."""
@@ -77,13 +81,16 @@ class Study:
     @torch.no_grad()
     def directions(self, context: list[int], images: Images | None = None) -> Tensor:
         """What the set learner makes of these rows (K, D)."""
-        tokens = self.sampler.frozen.context((images or self.images).context([context]))
-        return self.sampler.model.directions(tokens)[0].cpu()
+        return self.sampler.model.directions((images or self.images).tokens([context]))[0].cpu()
 
     @torch.no_grad()
     def embed(self, features: Tensor) -> Tensor:
         """Features after the learned query map (rows, D)."""
         return self.sampler.model.query_map(features.to(self.sampler.frozen.device)).cpu()
+
+    def save_figure(self, figure: Any, **options: Any) -> None:
+        figure.savefig(buffer := io.BytesIO(), format="png", **options)
+        save_picture(Image.open(buffer), self.out)
 
     def finish(self, report: Report) -> None:
         print(report)

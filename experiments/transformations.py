@@ -18,18 +18,18 @@ from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import train
-from data import Batches, Frozen, Images
-from experiments.edits import Edits, PairFiles, drawn_edits
+from data import Images
+from experiments.edits import Edits, PairFolders, drawn_pairs
 from experiments.study import averaged
 from model import VICIS, Config
 from nanovicis.flags import training_flags
-from nanovicis.hierarchy import Tree
 from nanovicis.report import Report
-from nanovicis.runtime import on_first_rank, run
+from nanovicis.runtime import run
 from sample import Sampler
-from toy.episodes import ToyEpisodes
+from toy.dataset import Toy
+from toy.episodes import is_held_out
 from toy.judge import judge
-from train import encode, prepare
+from toy.make_shapes import LABELS
 
 TOY = {"directions": 16, "direction_dim": 32, "max_set_size": 4, "steps": 2000}  # the whole query must pass Eq. 1
 
@@ -51,47 +51,42 @@ class PairEmbedding(nn.Module):
 class Transformations(VICIS):
     def __init__(self, config: Config):
         super().__init__(config)
-        self.set_learner.embed = PairEmbedding(self.set_learner.embed, config)  # type: ignore[assignment]
+        self.set_learner.embed = PairEmbedding(self.set_learner.get_submodule("embed"), config)
 
 
-def score(sampler: Sampler, images: Images, edits: Edits) -> Report:
-    """A result is right if all four of its attributes are those of the edited query."""
-    toy = ToyEpisodes(images.files.root, images.files)
-    rng, size, scores = random.Random(0), min(3, sampler.config.max_set_size), dict[str, list[float]]()
+class ToyEdits(Toy):
+    def episodes(self, images: Images) -> Any:
+        pairs = drawn_pairs(held_out=False)
+        return Edits(pairs, drawn_pairs(held_out=True) if is_held_out(LABELS[images.rows[0]]) else pairs)
 
-    def accuracies(shown: Sequence[str], pairs: Sequence[tuple[int, int]]) -> list[float]:
-        context = images.context([edits.draw_for(name, rng, size, 0)[0] for name in shown])
-        latents = sampler.latents(context, images.features[[before for before, _ in pairs]], 4, None, 0)
-        found = judge(sampler.decode(latents)).reshape(len(pairs), 4, -1)
-        return [100 * float((f == toy.labels[after]).all(1).mean()) for f, (_, after) in zip(found, pairs, strict=True)]
+    def score(self, sampler: Sampler, images: Images, args: argparse.Namespace) -> Report:
+        """A result is right if all of its attributes are those of the edited query."""
+        edits, rng, size = self.episodes(images), random.Random(0), min(3, sampler.config.max_set_size)
+        scores: dict[str, list[float]] = {}
 
-    for name, held_out in edits.held_out.items():
-        pairs = rng.sample(held_out, 50)
-        right = accuracies([name] * 50, pairs)
-        wrong = accuracies(rng.choices([other for other in edits.pairs if other != name], k=50), pairs)
-        for row, values in ("all edits", right), ("wrong context", wrong), (f"  {name.split()[0]}", right):
-            scores.setdefault(row, []).extend(values)
-    title = f"{len(edits.pairs)} edits x 50 held-out queries x 4 samples, {size} pairs of context"
-    return Report(title, {row: averaged("accuracy", values) for row, values in scores.items()})
+        def accuracies(shown: Sequence[str], pairs: Sequence[tuple[int, int]]) -> list[float]:
+            tokens = images.tokens([edits.context(name, rng, size, 1)[0] for name in shown])
+            latents = sampler.latents(tokens, images.features([before for before, _ in pairs]), 4, None, 0)
+            found = judge(sampler.decode(latents)).reshape(len(pairs), 4, -1)
+            return [100 * float((f == LABELS[after]).all(1).mean()) for f, (_, after) in zip(found, pairs, strict=True)]
 
-
-def data(args: argparse.Namespace, config: Config, stored: dict[str, Any]) -> tuple[Frozen, Images, Edits, Any]:
-    if args.dataset == "toy":
-        frozen, images, toy, tree = prepare(args, config, stored)
-        return frozen, images, drawn_edits(toy), tree
-    if config.autoencoder == "pca":
-        raise ValueError("Preset `retrieval` cannot draw an edit: pass --model tiny, B or L.")
-    files = on_first_rank(lambda: PairFiles(args.data))
-    frozen, images = encode(args, config, stored, files, list(range(len(files))))
-    return frozen, images, files.edits(set(images.rows.tolist())), Tree({})
+        for name, held_out in edits.asked.items():
+            pairs = rng.sample(held_out, 50)
+            right = accuracies([name] * 50, pairs)
+            wrong = accuracies(rng.choices([other for other in edits.pairs if other != name], k=50), pairs)
+            for row, values in ("all edits", right), ("wrong context", wrong), (f"  {name.split()[0]}", right):
+                scores.setdefault(row, []).extend(values)
+        title = f"{len(edits.pairs)} edits x 50 held-out queries x 4 samples, {size} pairs of context"
+        return Report(title, {row: averaged("accuracy", values) for row, values in scores.items()})
 
 
 def main() -> None:
-    parser = training_flags(__doc__)
+    datasets = {"toy": ToyEdits, "folder": PairFolders}
+    parser = training_flags(__doc__, datasets)
     parser.set_defaults(out=Path("runs/transformations"))
     if (args := parser.parse_args()).dataset == "toy" and not (args.init or (args.out / "ckpt.pt").exists()):
         parser.set_defaults(**TOY)
-    train.main(parser.parse_args(), Transformations, Batches, data, score)
+    train.main(parser.parse_args(), Transformations, datasets=datasets)
 
 
 if __name__ == "__main__":

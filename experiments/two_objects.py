@@ -18,6 +18,7 @@ from nanovicis.flags import at_least
 from nanovicis.hierarchy import Tree, imagenet_classes, place
 from nanovicis.images import read_images, to_pil
 from nanovicis.judges import JUDGES
+from nanovicis.outputs import save_picture
 from nanovicis.pretrained import Classifier
 from nanovicis.report import Report
 from nanovicis.runtime import progress, run
@@ -49,9 +50,9 @@ def main() -> None:
     parser.add_argument("--judge", default="base", help="the classifier: base, large, a hub name or a folder")
     args = parser.parse_args()
     study = Study(args)
-    sampler, tree, rng = study.sampler, study.tree, study.rng
-    if study.toy or not set(tree.classes) <= set(imagenet_classes().values()):
+    if study.toy or not set(study.tree.classes) <= set(imagenet_classes().values()):
         raise ValueError(f"The judge knows ImageNet's classes only, and {args.ckpt} has others: give another.")
+    sampler, tree, rng = study.sampler, study.tree, study.rng
     classifier = Classifier(JUDGES.get(args.judge, args.judge)).to(sampler.frozen.device)
     labels, counts, rows = study.images.files.labels(), {concept: Counter[str]() for concept in args.concepts}, []
     for episode in progress(range(args.episodes)):
@@ -60,15 +61,15 @@ def main() -> None:
         objects = [rng.choice([row for row in study.below(concept) if row not in context]) for concept in concepts]
         query = side_by_side(study.paths(rng.sample(objects, 2)))
         feature = sampler.features([query])
-        latents = sampler.latents(study.images.context([context]), feature, 1, None, rng.getrandbits(63))
-        result = sampler.decode(latents, [*context, *objects])
-        distance = 1 - float(F.cosine_similarity(feature, sampler.features(to_pil(result))))
-        found = place(tree, classifier.name(result.to(sampler.frozen.device))[0])
+        latents = sampler.latents(study.images.tokens([context]), feature, 1, None, rng.getrandbits(63))
+        result = sampler.pictures(latents, [*context, *objects])
+        distance = 1 - float(F.cosine_similarity(feature, sampler.features(result)))
+        found = place(tree, classifier.name(read_images(result, result[0].width))[0])
         values = [tree.instantiation(concept, labels[row]) for concept, row in zip(concepts, objects, strict=True)]
         verdict = outcome(tree, found, distance, *values)
         counts[concepts[0]][verdict] += 1
-        rows.append((verdict, study.paths(context), query, to_pil(result)))
-    sampler.grid(rows[:10]).save(study.out)
+        rows.append((verdict, study.paths(context), query, result))
+    save_picture(sampler.grid(rows[:10]), study.out)
     totals = {"all": sum(counts.values(), Counter[str]()), **counts}
     title = f"{args.episodes} {'retrieved photos' if sampler.gallery else 'samples'}, model-labelled by the classifier"
     study.finish(Report(title, {name: {key: row[key] for key in OUTCOMES} for name, row in totals.items()}))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from data import Batches, TreeEpisodes, trainable
+from data import Batches
 from experiments.study import Study, averaged, study_flags
 from model import Batch
 from nanovicis.report import Report
@@ -32,14 +32,13 @@ def main() -> None:
     args = study_flags(__doc__, "validation_loss.json").parse_args()
     study = Study(args)
     images, frozen = study.images, study.sampler.frozen
-    episodes = study.toy or TreeEpisodes(trainable(study.tree, images.classes, images.files), images.classes)
     config = replace(frozen.config, seed=args.seed + 1_000_000, sets=8, pairs=8)  # the same for every checkpoint
-    source = Batches(config, episodes, images, frozen.latents(images, args.cache), config.sets)
-    batches = [{name: x.to(frozen.device) for name, x in source[step][0].items()} for step in range(50)]
-    batches = [{**batch, "context": frozen.context(batch["context"])} for batch in batches]
+    source = Batches(config, study.dataset.episodes(images), images)
+    batches = [{name: x.to(frozen.device) for name, x in source[step].items()} for step in range(50)]
+    batches = [{**batch, "context": frozen.set_tokens(batch["context"])} for batch in batches]
     by_time = {f"t = {time}": losses(study.sampler.model, batches, time) for time in TIMES}
     by_time = {"mean": torch.tensor(list(by_time.values())).mean(0).tolist(), **by_time}
-    split = "fresh episodes of the toy's training pictures" if study.toy else "validation photos"
+    split = "the toy's held-out queries" if study.toy else "held-out photos"
     study.finish(Report(f"Flow loss on {split}", {name: averaged("loss", values) for name, values in by_time.items()}))
 
 

@@ -19,12 +19,27 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import eval
 import train
-from data import Batches
-from model import Adapter, Batch, Block, Config, SiT, flow_loss, flow_sample
-from nanovicis.flags import training_flags
+from data import DATASETS, Batches
+from model import Adapter, Batch, Block, Config, SiT, flow_loss
+from nanovicis.flags import eval_flags, training_flags
 from nanovicis.runtime import run
 
 CELLS = 4  # of context
+
+
+class GridSiT(SiT):
+    """Only time steers it. Its condition is more tokens, which follow the latent's own."""
+
+    def __init__(self, config: Config):
+        super().__init__(config)
+        del self.condition
+        if self.side == 1:  # a lone latent token now has others to attend to
+            heads = config.width // config.head_dim
+            self.blocks = nn.ModuleList(Block(config.width, heads, modulated=True) for _ in range(config.depth))
+
+    def inputs(self, latents: Tensor, t: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
+        x, time = self.embeddings(latents, t)
+        return torch.cat([x, condition], dim=1), time
 
 
 class VisualPrompting(nn.Module):
@@ -32,34 +47,21 @@ class VisualPrompting(nn.Module):
 
     def __init__(self, config: Config):
         super().__init__()
-        self.config = config
         self.embed = Adapter(config.feature_dim, config.adapter_width, config.width)
         self.cells = nn.Parameter(0.02 * torch.randn(CELLS + 1, 1, config.width))
-        self.sit = SiT(config)
-        del self.sit.condition  # only time modulates; the grid comes in as tokens
-        if config.latent_size <= 2:  # a lone latent token now has others to attend to
-            heads = config.width // config.head_dim
-            self.sit.blocks = nn.ModuleList(Block(config.width, heads, modulated=True) for _ in range(config.depth))
+        self.generator = GridSiT(config)
 
-    def grid(self, context: Tensor, query: Tensor) -> Tensor:
-        """Context (B, N, T, D) and queries (B, P, D) -> the five given cells' tokens (B * P, 4 T + 1, D)."""
+    def instantiate(self, context: Tensor, query: Tensor) -> Tensor:
+        """Context (B, N, T, D) and queries (B, P, D) -> the five given cells' tokens (B, P, 4 T + 1, D)."""
         context = context[:, torch.arange(CELLS) % context.shape[1]]  # a smaller set repeats; a larger one is cut
-        examples = (self.embed(context) + self.cells[:CELLS]).flatten(1, 2).repeat_interleave(query.shape[1], dim=0)
-        return torch.cat([examples, self.embed(query.flatten(0, 1))[:, None] + self.cells[CELLS]], dim=1)
-
-    def velocity(self, latents: Tensor, t: Tensor, grid: Tensor) -> Tensor:
-        x, time = self.sit.tokens(latents, t)
-        return self.sit.denoise(torch.cat([x, grid], dim=1), time)
+        examples = (self.embed(context) + self.cells[:CELLS]).flatten(1, 2)[:, None].repeat(1, query.shape[1], 1, 1)
+        return torch.cat([examples, self.embed(query)[:, :, None] + self.cells[CELLS]], dim=2)
 
     def loss(self, batch: Batch) -> Tensor:
-        grid = self.grid(batch["context"], batch["query"]) * batch["keep"].reshape(-1, 1, 1)
-        target, noise, t = (batch[name].flatten(0, 1) for name in ("target", "noise", "t"))
-        return flow_loss(self.velocity, target, noise, t, grid)
-
-    @torch.no_grad()
-    def generate(self, context: Tensor, query: Tensor, noise: Tensor, guidance: float) -> Tensor:
-        grid = self.grid(context, query)
-        return flow_sample(self.velocity, noise.flatten(0, 1), grid, guidance, self.config.flow_steps).view_as(noise)
+        grid = self.instantiate(batch["context"], batch["query"]) * batch["keep"][..., None, None]
+        return flow_loss(
+            self.generator, *(x.flatten(0, 1) for x in (batch["target"], batch["noise"], batch["t"], grid))
+        )
 
 
 class Grids(Batches):
@@ -70,11 +72,11 @@ class Grids(Batches):
 def main() -> None:
     step = sys.argv.pop(1) if len(sys.argv) > 1 else None
     if step == "train":
-        parser = training_flags(__doc__)
+        parser = training_flags(__doc__, DATASETS)
         parser.set_defaults(out=Path("runs/prompting"))
         train.main(parser.parse_args(), VisualPrompting, Grids)
     elif step == "eval":
-        eval.main(eval.eval_flags(__doc__).parse_args(), VisualPrompting)
+        eval.main(eval_flags(__doc__).parse_args(), VisualPrompting)
     else:
         print(__doc__)
         sys.exit(0 if step in ("-h", "--help") else 2)

@@ -4,7 +4,8 @@ import runpy
 import sys
 from pathlib import Path
 
-SCRIPTS = {name: name for name in ("train", "sample", "eval", "export")} | {"make_shapes": "toy.make_shapes"}
+SCRIPTS = {name: f"toy.{name}" for name in ("make_shapes", "make_fashion")}
+SCRIPTS |= {name: name for name in ("train", "sample", "eval", "export")}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1] not in SCRIPTS:

@@ -1,60 +1,78 @@
-"""Which images a folder holds, and of which class. Every folder layout enters through `list_images`.
+"""Which images a folder holds, and of which class. Every folder layout enters through `list_split`.
 
 train/<class>/**, val/<class>/**       ImageNet, or nested folders with their own split
 ILSVRC/Data/CLS-LOC/{train,val}        Kaggle's ImageNet, labelled by LOC_val_solution.csv
 train/<wnid>/images, val/images        Tiny ImageNet, labelled by val/val_annotations.txt
-<class>/**                             no split: a fixed fifth is held out for validation
+<class>/**                             no split: splits.py holds a fifth out
 """
 
+import copy
 import hashlib
+import itertools
 import os
 import re
-import zlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from nanovicis.hierarchy import is_wnid
+from nanovicis.hierarchy import composed, is_wnid
+from nanovicis.outputs import LOCK, is_our_picture
 from nanovicis.runtime import say
 
-CLUTTER = re.compile(r"^\.|^__MACOSX$|^@eaDir$|^Icon\r$|\.(txt|md|csv|json|xml|xmp|aae|db|ini|tar|zip)$", re.I)
-VALIDATION = ("val", "valid", "validation")
+CLUTTER = re.compile(r"^\.|^__MACOSX$|^@eaDir$|^Icon\r$|\.(txt|md|xml|xmp|aae|db|ini|tar|zip)$", re.I)
+OUTPUTS = re.compile(rf"^{re.escape(LOCK)}$|\.(pt|csv|json|npy|rows|gaps|tmp)$", re.I)  # the kinds that we write
+SPLIT = re.compile(r"(.*[ _-])?(train|val|test)(?:ing|id|idation)?([ _-].*|\d+|set|data)?", re.I)
 SHARD = 512  # images in one file of the cache
-FEWEST = 3  # images of a class that training needs: a query, a target, and one for the context
+
+Classes = dict[str, np.ndarray]  # class -> its rows
 
 
 class Files:
-    """Numbered image files. Everything is in flat arrays, so a million fit in 100 MB that workers share."""
+    """Numbered image files. Everything is in flat arrays, so a million fit in 100 MB."""
 
-    def __init__(self, root: Path, folders: list[tuple[str, list[str], list[str]]]):
-        """`folders` holds each folder below `root`, with its files' names and their classes."""
+    digests: np.ndarray  # of each file's bytes, or 0 if it has none; `cache.identified` fills them in
+
+    def __init__(self, root: Path, labelled: Iterable[tuple[str, str]]):
+        """`labelled` gives each file's path below `root`, with forward slashes, and its class."""
         self.root = root
         self.shards: list[tuple[range, str]] = []  # rows that are cached together, and a stamp of their files
-        names, rows, contents, count = [], dict[str, list[int]](), hashlib.sha256(), 0
-        for folder, files, labels in folders:
-            for start in range(0, len(files), SHARD):
-                paths = [f"{folder}{name}" for name in files[start : start + SHARD]]
-                stats = [identity(f"{root}/{path}") for path in paths]
-                stamp = hashlib.sha256(ascii([files[start : start + SHARD], stats]).encode()).hexdigest()
-                self.shards.append((range(count + start, count + start + len(paths)), stamp))
-                contents.update(ascii([paths, [stat[:1] for stat in stats]]).encode())
-                names.append(np.array([os.fsencode(path) for path in paths]))
-            for row, label in enumerate(labels, count):
-                rows.setdefault(label, []).append(row)
-            count += len(files)
+        names, rows, count, absolute = [], defaultdict[str, list[int]](list), 0, root.resolve()
+        for _, folder in itertools.groupby(labelled, lambda file: file[0].rpartition("/")[0]):
+            while shard := list(itertools.islice(folder, SHARD)):
+                stats = [identity(f"{absolute}/{path}") for path, _ in shard]
+                stamp = hashlib.sha256(ascii([absolute, shard, stats]).encode()).hexdigest()
+                self.shards.append((range(count, count + len(shard)), stamp))
+                names.append(np.array([os.fsencode(path) for path, _ in shard]))
+                for row, (_, label) in enumerate(shard, count):
+                    rows[composed(label)].append(row)
+                count += len(shard)
+        if not names:
+            raise ValueError(f"{root} holds no images where they are looked for: docs/data.md shows the layouts.")
         self.names = np.concatenate(names)
-        self.classes = {label: np.array(rows[label], np.int32) for label in sorted(rows)}
-        self.fingerprint = contents.hexdigest()  # of names and sizes, so it survives a copy
+        self.classes: Classes = {label: np.array(rows[label], np.int32) for label in sorted(rows)}
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def __getitem__(self, row: int) -> Path:
+    def path(self, row: int) -> Path:
         return self.root / os.fsdecode(self.names[row])
+
+    def __getitem__(self, row: int) -> Path:
+        return self.path(row)
 
     def __iter__(self) -> Iterator[Path]:
         return (self[row] for row in range(len(self)))
+
+    def only(self, classes: Classes) -> "Files":
+        """A part of the files. Rows keep their numbers, so that every part uses the same cache."""
+        part = copy.copy(self)
+        part.classes = {label: rows for label, rows in classes.items() if len(rows)}
+        return part
+
+    def rows(self) -> np.ndarray:
+        return np.unique(np.concatenate([np.zeros(0, np.int32), *self.classes.values()]))
 
     def labels(self) -> list[str]:
         """The class of each row."""
@@ -65,28 +83,72 @@ class Files:
 
 
 def identity(path: str) -> tuple[int, ...]:
-    """What changes when a file does. The ctime catches a swap that keeps the size and the mtime."""
+    """What changes when a file does. The ctime catches an edit that keeps the mtime, and the inode a swap."""
     try:
         stat = os.stat(path)
     except OSError:  # a broken link, which is reported with the other unreadable files
         return ()
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 
-def entries(folder: Path) -> tuple[list[str], list[str]]:
-    """The names of a folder's subfolders and of its files, without clutter."""
-    found = [entry for entry in os.scandir(folder) if not CLUTTER.search(entry.name)]
-    return sorted(e.name for e in found if e.is_dir()), sorted(e.name for e in found if not e.is_dir())
+def subfolders(folder: Path) -> list[str]:
+    return sorted(entry.name for entry in os.scandir(folder) if not CLUTTER.search(entry.name) and entry.is_dir())
 
 
-def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[tuple[str, list[str], bool]]:
-    """Each folder's path from the top, its files, and whether it has subfolders. Links are followed, loops not."""
-    above = (*above, folder.resolve())
-    subfolders, files = entries(folder)
-    subfolders = [name for name in subfolders if (folder / name).resolve() not in above]
-    yield prefix, files, bool(subfolders)
-    for name in subfolders:
-        yield from walk(folder / name, f"{prefix}{name}/", above)
+def walk(
+    folder: Path, ours_too: bool = False, prefix: str = "", above: tuple[Path, ...] = ()
+) -> list[tuple[str, list[str], bool]]:
+    """Each folder's path from the top, its files, and whether it has subfolders. Links are followed, loops not.
+
+    Our own outputs are no data, and a folder that holds nothing else is left out with them.
+    """
+    above, files, below, has_outputs = (*above, folder.resolve()), [], [], False
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if OUTPUTS.search(entry.name) or (not ours_too and entry.name.endswith(".png") and is_our_picture(entry.path)):
+            has_outputs = True
+        elif CLUTTER.search(entry.name):
+            continue
+        elif not entry.is_dir():
+            files.append(entry.name)
+        elif Path(entry).resolve() not in above:
+            found = walk(Path(entry), ours_too, f"{prefix}{entry.name}/", above)
+            has_outputs |= not found
+            below += found
+    return [] if has_outputs and not files and not below else [(prefix, files, bool(below)), *below]
+
+
+def list_images(root: Path, ours_too: bool = False) -> Files:
+    """Every image below `root`, as one class."""
+    return Files(root, ((folder + name, "") for folder, names, _ in walk(root, ours_too) for name in names))
+
+
+def split_folders(folder: Path) -> dict[str, Path]:
+    """The subfolders that are splits, under "train", "val" and "test", however those are spelled.
+
+    A lone `train` beside other folders is a class, as in vehicle/train.
+    """
+    names = subfolders(folder)
+    alike = defaultdict[str, list[tuple[str, str]]](list)  # seg_train goes with seg_test, and train2017 with val2017
+    for name in names:
+        if match := SPLIT.fullmatch(name):
+            alike[f"{match[1]} {match[3]}".lower()].append((match[2].lower(), name))
+    for group in alike.values():
+        splits = {split: folder / name for split, name in group}
+        if len(splits) < len(group):
+            raise ValueError(f"{folder} has two folders for one split ({', '.join(n for _, n in group)}): join them.")
+        if len(splits) > 1 or len(names) == 1 or any(map(is_wnid, subfolders(folder / group[0][1]))):
+            return splits
+    return {}
+
+
+def find_splits(root: Path) -> dict[str, Path]:
+    """The splits of a dataset, also inside the wrappers that archives add, such as archive/ or Kaggle's."""
+    folder = next(base for base in (root / "ILSVRC/Data/CLS-LOC", root / "Data/CLS-LOC", root) if base.is_dir())
+    for _ in range(4):
+        if (splits := split_folders(folder)) or len(inside := subfolders(folder)) != 1:
+            break
+        folder /= inside[0]
+    return splits
 
 
 def validation_labels(root: Path, folder: Path) -> dict[str, str]:
@@ -97,54 +159,43 @@ def validation_labels(root: Path, folder: Path) -> dict[str, str]:
     return {}
 
 
-def list_images(root: Path, split: str | None = None, nested: bool = True, hold_out: bool = True) -> Files:
-    """The images of a split, "train" or "val"; with no split, every image below `root` as one class.
+def list_split(root: Path, split: str, nested: bool) -> Files | None:
+    """The images of "train" or "val", or None if there is no such split. A folder with no splits is all "train".
 
     A class is a whole path such as animal/dog/pug if `nested`, and otherwise the first folder of the path.
-    Without `hold_out`, a folder that has no validation split serves whole as one.
     """
-    if split is None:
-        found = [(folder, files, [""] * len(files)) for folder, files, _ in walk(root) if files]
-        if not found:
-            raise ValueError(f"{root} holds no images: give a folder that does.")
-        return Files(root, found)
+    splits = find_splits(root)
+    if set(splits) == {"train", "test"} and set(subfolders(splits["test"])) & set(subfolders(splits["train"])):
+        splits["val"] = splits["test"]  # it has classes, and is no heap of unlabelled photos
+    base = (splits or {"train": root}).get(split)
+    if base is None:
+        return None
+    if splits and split == "train":
+        used = {splits[name].name for name in ("train", "val") if name in splits}
+        if others := [name for name in subfolders(base.parent) if name not in used and walk(base.parent / name)]:
+            say(f"Leaving out {', '.join(others)}: in {base.parent}, only {' and '.join(sorted(used))} are read.")
+    table = validation_labels(root, base) if split == "val" and not any(map(is_wnid, subfolders(base))) else {}
 
-    base = next(folder for folder in (root / "ILSVRC/Data/CLS-LOC", root / "Data/CLS-LOC", root) if folder.is_dir())
-    top, table = set(entries(base)[0]), {}
-    if top & {"train", *VALIDATION} and (not nested or top <= {"train", "test", *VALIDATION}):
-        validation = next((name for name in VALIDATION if name in top), None)
-        hold_out = hold_out and not validation
-        if split == "val" and validation:
-            base /= validation
-            sorted_already = any(map(is_wnid, entries(base)[0]))
-            table = {} if sorted_already else validation_labels(root, base)
-        elif "train" in top:
-            base /= "train"
-        else:
-            raise ValueError(f"{base} has no train folder: give a folder with training images.")
-
-    found = []
-    for folder, files, has_subfolders in walk(base):
-        label = folder.rstrip("/") if nested else folder.split("/")[0]
-        if table:
-            if unlabelled := [name for name in files if name.split(".")[0] not in table]:
-                raise ValueError(f"{base / folder / unlabelled[0]} is not in the table of labels: add or remove it.")
-            found.append((folder, files, [table[name.split(".")[0]] for name in files]))
-        elif not folder or (nested and has_subfolders):
-            if files:
-                say(
-                    f"Leaving out {len(files)} file(s) in {base / folder}: only a folder with no subfolders is a class."
+    def labelled() -> Iterator[tuple[str, str]]:
+        for folder, names, has_subfolders in walk(base):
+            if has_subfolders and len(stray := split_folders(base / folder)) > 1:
+                shown = " and ".join(map(str, stray.values()))
+                raise ValueError(
+                    f"{shown} are splits, not classes: put splits at the top of the folder, or rename them."
                 )
-        elif not files and not has_subfolders and split == "train":
-            raise ValueError(f"The class folder {base / folder} is empty: add images or remove it.")
-        else:
-            # A file's name alone decides, so adding photos moves no old one across the split.
-            held = {name for name in files if zlib.crc32(os.fsencode(name)) % 5 == 0} if hold_out else set()
-            held = held if len(files) - len(held) >= FEWEST else set()
-            files = [name for name in files if not hold_out or (name in held) == (split == "val")]
-            found.append((folder, files, [label] * len(files)))
-    if not any(files for _, files, _ in found):
-        raise ValueError(f"{base} holds no {split} images in class folders: docs/data.md shows the layouts.")
-    if hold_out and split == "train":
-        say(f"{root} has no val folder, so a fifth of its images is held out for eval.py.")
-    return Files(base, found)
+            if table:
+                if unlabelled := [name for name in names if name.split(".")[0] not in table]:
+                    raise ValueError(
+                        f"{base / folder / unlabelled[0]} is not in the table of labels: add or remove it."
+                    )
+                yield from ((folder + name, table[name.split(".")[0]]) for name in names)
+            elif not folder or (nested and has_subfolders):
+                if names:
+                    say(f"Leaving out {len(names)} file(s) in {base / folder}: a class is a folder with no subfolders.")
+            elif not names and not has_subfolders and split == "train":
+                raise ValueError(f"The class folder {base / folder} is empty: add images or remove it.")
+            else:
+                label = folder.rstrip("/") if nested else folder.split("/")[0]
+                yield from ((folder + name, label) for name in names)
+
+    return Files(base, labelled())

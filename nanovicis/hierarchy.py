@@ -5,6 +5,7 @@ A tree comes from WordNet (ImageNet), from nested folders, or from a JSON file o
 
 import json
 import re
+import unicodedata
 import warnings
 from collections.abc import Collection, Iterable
 from functools import cache
@@ -15,9 +16,14 @@ from typing import Any
 TOP = "(top)"  # the concept of a data folder itself
 
 
+def composed(name: str) -> str:
+    """One spelling for accents, which macOS and a text editor may encode differently."""
+    return unicodedata.normalize("NFC", name)
+
+
 class Tree:
     def __init__(self, children: dict[str, list[str]]):
-        self.children = {concept: sorted(set(children[concept])) for concept in sorted(children)}
+        self.children = {composed(c): sorted(set(map(composed, children[c]))) for c in sorted(children, key=composed)}
         self.parent: dict[str, str] = {}
         for concept, below in self.children.items():
             for child in below:
@@ -96,6 +102,7 @@ def is_wnid(name: str) -> bool:
 
 def class_id(name: str, known: Collection[str]) -> str:
     """A class may be given by its synset name (tench.n.01) in place of its wnid."""
+    name = composed(name)
     return name if name in known else imagenet_classes().get(name, name)
 
 
@@ -108,7 +115,7 @@ def from_json(path: Path, classes: Collection[str] | None = None) -> Tree:
     def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         table: dict[str, Any] = {}
         for key, value in pairs:
-            if table.setdefault(key, value) != value:
+            if table.setdefault(composed(key), value) != value:
                 raise ValueError(f"{key} is defined twice: join its two lists")
         return table
 
@@ -136,12 +143,15 @@ def wordnet() -> Any:
     from nltk.corpus import wordnet as corpus
 
     try:
-        corpus.ensure_loaded()
-    except LookupError:
-        if not nltk.download("wordnet", quiet=True):
-            raise OSError(
-                "Cannot download WordNet: connect once, point NLTK_DATA at it, or pass --hierarchy."
-            ) from None
+        try:
+            corpus.ensure_loaded()
+        except LookupError:
+            if not nltk.download("wordnet", quiet=True):
+                raise OSError("no copy was found, and the download failed") from None
+            corpus.ensure_loaded()
+    except OSError as error:
+        advice = "point NLTK_DATA at a copy of your own, or pass --hierarchy"
+        raise OSError(f"Cannot load WordNet ({error}): {advice}.") from error
     return corpus
 
 

@@ -1,50 +1,96 @@
 """Pictures in and out. Every image file enters through `open_image`; `sheet` lays results out for the eye."""
 
+import io
+import math
 import os
+import struct
 import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
 from nanovicis.folders import Files
 
 Picture = str | Path | Image.Image
-FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF"]
+FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF"]
+TURN = Image.Transpose
+UPRIGHT = {  # by EXIF orientation
+    2: TURN.FLIP_LEFT_RIGHT,
+    3: TURN.ROTATE_180,
+    4: TURN.FLIP_TOP_BOTTOM,
+    5: TURN.TRANSPOSE,
+    6: TURN.ROTATE_270,
+    7: TURN.TRANSVERSE,
+    8: TURN.ROTATE_90,
+}
+SRGB = ImageCms.createProfile("sRGB")
 MAX_PIXELS = 120_000_000
 warnings.filterwarnings("ignore", module="PIL")  # of broken EXIF data, and of sizes that we judge ourselves
 
 
-def open_image(source: Picture, size: int = 1024) -> Image.Image:
-    """A picture as a viewer shows it: upright, RGB, on white. `size` is the most detail that the caller needs."""
+def upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` also writes the other tags back, and fails on any that a camera mistyped."""
+    try:
+        return image.transpose(UPRIGHT[image.getexif()[ExifTags.Base.Orientation]])
+    except (KeyError, SyntaxError, TypeError, ValueError, struct.error):  # no turn, or no readable EXIF
+        return image
+
+
+def eight_bits(image: Image.Image) -> Image.Image:
+    """Scale deeper pixels, which `convert` would clip."""
+    if image.mode.startswith("I;16"):
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        values = np.asarray(image)
+        if image.mode == "I" or not ((values >= 0) & (values <= 1)).all():
+            raise ValueError("its 32-bit pixels do not say which value is white; save it with 8 or 16 bits")
+        return Image.fromarray((255 * values).round().astype(np.uint8))
+    return image
+
+
+def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    colours = image.convert({"CMYK": "CMYK", "L": "L", "LA": "L"}.get(image.mode, "RGB"))
+    if profile:
+        with suppress(ImageCms.PyCMSError):  # viewers, too, pass over a profile that is broken or does not fit
+            return ImageCms.profileToProfile(colours, io.BytesIO(profile), SRGB, outputMode="RGB") or colours
+    return colours.convert("RGB")
+
+
+def open_image(source: Picture) -> Image.Image:
+    """A picture as a viewer shows it: upright, in sRGB, on white. A path and its PIL image give the same pixels."""
+    if not isinstance(source, Picture):
+        raise TypeError(f"A picture is a path or a PIL image, not a {type(source).__name__}: try Image.fromarray.")
     try:
         image = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        if image is not source:
-            image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster at a fraction of its size
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image.load()
+        profile, image = image.info.get("icc_profile"), eight_bits(upright(image))
+        picture = in_srgb(image, profile)
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+            picture = Image.composite(picture, Image.new("RGB", image.size, "white"), image.convert("RGBA"))
+        picture.info = {}  # or opening it again would turn it again
+        return picture
     except Image.DecompressionBombError as error:
         raise ValueError(f"{source} has more than {MAX_PIXELS // 10**6} megapixels: scale it down.") from error
     except Image.UnidentifiedImageError as error:
         raise ValueError(f"{source} is not a {', '.join(FORMATS)} image: save it as JPEG or PNG.") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # each decoder fails in its own ways
         cause = getattr(error, "strerror", None) or error
         raise ValueError(f"Cannot read {source} ({cause}): check the path, or replace the file.") from error
 
 
 def read_image(source: Picture, size: int) -> Tensor:
     """The central square, as uint8 (3, size, size)."""
-    square = ImageOps.fit(open_image(source, size), (size, size), Image.Resampling.BICUBIC)
+    square = ImageOps.fit(open_image(source), (size, size), Image.Resampling.BICUBIC)
     return torch.from_numpy(np.array(square)).permute(2, 0, 1)
 
 
@@ -53,14 +99,14 @@ def read_images(sources: Iterable[Picture], size: int) -> Tensor:
 
 
 def read_readable(files: Files, rows: Sequence[int], size: int) -> tuple[Tensor, dict[int, str]]:
-    """As `read_images`, but an unreadable file becomes a black picture and a complaint, by its place in `rows`."""
+    """As `read_images`, but an unreadable file becomes a black picture and a complaint, by its row."""
     images, complaints = torch.zeros(len(rows), 3, size, size, dtype=torch.uint8), {}
 
     def read(i: int) -> None:
         try:
             images[i] = read_image(files[rows[i]], size)
         except ValueError as error:
-            complaints[i] = str(error)
+            complaints[rows[i]] = str(error)
 
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as threads:
         list(threads.map(read, range(len(rows))))
@@ -74,7 +120,7 @@ def to_pil(pictures: Tensor) -> list[Image.Image]:
 def sheet(headings: Sequence[str], rows: Sequence[tuple[str, Sequence[Sequence[Image.Image]]]]) -> Image.Image:
     """Rows of pictures, each with a title on its left and one group of pictures under every heading."""
     font, side = ImageFont.load_default(16), rows[0][1][0][0].width
-    side *= -(-72 // side)  # small pictures are enlarged by a whole factor
+    side *= math.ceil(72 / side)  # small pictures are enlarged by a whole factor
     edges = [16 + int(max(font.getlength(title) for title, _ in rows))]
     for i, heading in enumerate(headings):
         longest = max(len(groups[i]) for _, groups in rows)

@@ -1,15 +1,17 @@
 """Name the class of a generated photo. Judges score results and take no part in training."""
 
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanovicis.hierarchy import imagenet_classes
+from nanovicis.hierarchy import Tree, imagenet_classes
 from nanovicis.images import read_images, to_pil
 from nanovicis.pretrained import Classifier
+from nanovicis.splits import distinct
 
 JUDGES = {"base": "google/vit-base-patch16-224", "large": "timm/vit_large_patch16_224.augreg_in21k_ft_in1k"}
 
@@ -17,53 +19,63 @@ JUDGES = {"base": "google/vit-base-patch16-224", "large": "timm/vit_large_patch1
 class ImageNetJudge:
     """A published classifier's first choice among all 1,000 classes."""
 
-    def __init__(self, name: str, trials: Any, frozen: Any):
-        self.name, self.trials, self.frozen = JUDGES.get(name, name), trials, frozen
-        self.known: dict[int, str] = {}
+    def __init__(self, name: str, device: torch.device):
+        self.name = JUDGES.get(name, name)
+        self.classifier = Classifier(self.name).to(device)
 
-    @cached_property
-    def classifier(self) -> Classifier:
-        return Classifier(self.name).to(self.frozen.device)
-
-    def pictures(self, pictures: Tensor) -> list[str]:
-        return self.classifier.name(pictures.to(self.frozen.device))
-
-    def queries(self, rows: list[int]) -> list[str]:
-        """Real queries, at the size of generated pictures: the best that a generator could score."""
-        if new := sorted(set(rows) - set(self.known)):
-            pictures = self.trials.queries.pictures(new, self.frozen.config.image_size)
-            self.known.update(zip(new, self.pictures(pictures), strict=True))
-        return [self.known[row] for row in rows]
+    def __call__(self, pictures: Tensor, digests: Sequence[int] = ()) -> list[str]:
+        return self.classifier.name(pictures)
 
 
-class NearestMeanJudge:
-    """For a user's own classes: the one whose held-out photos have the nearest mean feature."""
+class LinearJudge:
+    """For a user's own classes: ridge regression from the encoder's features to one-hot labels."""
 
-    name = "the nearest class mean of the encoder's features"
+    def __init__(self, frozen: Any, images: Any, fitted_on: str):
+        """Of the `images`, 1,000 a class are plenty."""
+        self.frozen, self.name = frozen, f"a linear classifier of the encoder's features, fitted on {fitted_on}"
+        self.classes, groups = list(images.classes), [rows[:1000] for rows in images.classes.values()]
+        rows = np.concatenate(groups)
+        features = images.features(rows).double()
+        labels = torch.arange(len(groups)).repeat_interleave(torch.tensor(list(map(len, groups))))
+        self.places = {digest: place for place, digest in enumerate(images.files.digests[rows].tolist())}
+        self.mean = features.mean(0)
+        self.x, y = self.inputs(features), F.one_hot(labels).double()
+        gram = self.x.T @ self.x
+        penalty = F.pad(
+            gram.diag()[:-1].mean().clamp(min=1e-9).expand(len(gram) - 1), (0, 1)
+        ).diag()  # none on the bias
 
-    def __init__(self, trials: Any, frozen: Any):
-        self.trials, self.frozen, self.classes = trials, frozen, list(trials.photos.classes)
-        self.sums = torch.stack([trials.photos.features[rows].sum(0) for rows in trials.photos.classes.values()])
-        self.labels = trials.photos.files.labels()
+        def fit(ridge: float) -> float:
+            """Returns the error with each photo left out in turn, which has a closed form."""
+            self.inverse = torch.linalg.inv(gram + ridge * penalty)
+            self.weights = self.inverse @ self.x.T @ y
+            self.errors = y - self.x @ self.weights
+            leverage = ((self.x @ self.inverse) * self.x).sum(1, keepdim=True)
+            return float((self.errors / (1 - leverage)).square().sum())
 
-    def nearest(self, feature: Tensor, sums: Tensor) -> str:
-        return self.classes[int(F.cosine_similarity(feature[None], sums).argmax())]
+        fit(min([0.01, 0.1, 1.0, 10.0], key=fit))
 
-    def pictures(self, pictures: Tensor) -> list[str]:
-        resized = read_images(to_pil(pictures), self.frozen.config.encoder_size).to(self.frozen.device)
-        return [self.nearest(feature, self.sums) for feature in self.frozen.encoder.encode(resized).cpu()]
+    def inputs(self, features: Tensor) -> Tensor:
+        return F.pad(features - self.mean, (0, 1), value=1)
 
-    def queries(self, rows: list[int]) -> list[str]:
-        found = []
-        for row, feature in zip(rows, self.trials.queries.features[rows], strict=True):
-            sums = self.sums.clone()
-            if self.trials.queries is self.trials.photos:  # a photo may not vote for itself
-                sums[self.classes.index(self.labels[row])] -= feature
-            found.append(self.nearest(feature, sums))
-        return found
+    def __call__(self, pictures: Tensor, digests: Sequence[int] = ()) -> list[str]:
+        """Real photos come with their `digests`, so that none votes for itself."""
+        features = self.inputs(self.frozen.features(read_images(to_pil(pictures), self.frozen.encoder.size)).cpu())
+        votes = features @ self.weights
+        for i, digest in enumerate(digests):
+            if (place := self.places.get(digest)) is not None:  # the fit without it, by Sherman and Morrison
+                pull = self.inverse @ self.x[place]
+                votes[i] -= (features[i] @ pull) / (1 - self.x[place] @ pull) * self.errors[place]
+        return [self.classes[i] for i in votes.argmax(1).tolist()]
 
 
-def make_judge(name: str, trials: Any, frozen: Any) -> ImageNetJudge | NearestMeanJudge:
-    """The classifier if it knows every class of the tree, and otherwise the class means."""
-    known = set(trials.tree.classes) <= set(imagenet_classes().values())
-    return ImageNetJudge(name, trials, frozen) if known else NearestMeanJudge(trials, frozen)
+def make_judge(name: str, tree: Tree, held_out: Any, dataset: Any) -> ImageNetJudge | LinearJudge:
+    """The published classifier if it knows every class of the tree, and otherwise a linear one."""
+    frozen = held_out.frozen
+    if set(tree.classes) <= set(imagenet_classes().values()):
+        return ImageNetJudge(name, frozen.device)
+    if files := dataset.listed("train"):
+        files = distinct(files, without=np.append(held_out.files.digests[held_out.rows], 0))
+        if set(held_out.classes) <= set(files.classes):
+            return LinearJudge(frozen, type(held_out)(files, frozen, held_out.cache), "the training photos")
+    return LinearJudge(frozen, held_out, "the held-out photos, for want of others")

@@ -1,7 +1,12 @@
-"""Utilisation: the arithmetic that a training step needs, over what the device can do."""
+"""The log of a run: its losses, its speed, and its utilisation, the arithmetic done over what the device can do."""
 
+import csv
+import math
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,19 +14,20 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from model import Batch
-from nanovicis.runtime import autocast, synchronize
+from nanovicis.runtime import WORLD, autocast, on_first_rank, synchronize
 
+HEADER = "step,loss,lr,seconds_per_step,utilisation,data_wait,held_out_loss"
 CARDS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}  # dense bf16
 
 
-def step_flops(model: Any, frozen: Any, batch: Batch) -> float:
-    """The matrix products of one step on all devices, counted by torch on one set. A backward pass costs two."""
+def set_flops(model: Any, frozen: Any, batch: Batch) -> float:
+    """The matrix products that one set of a batch costs, counted by torch. A backward pass costs two forward ones."""
     one = {name: x[:1].to(frozen.device) for name, x in batch.items()}
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        one["context"] = frozen.context(one["context"])
+        one["context"] = frozen.set_tokens(one["context"])
         encoding = counter.get_total_flops()
         model.loss(one)
-    return model.config.sets * (encoding + 3 * (counter.get_total_flops() - encoding))
+    return encoding + 3 * (counter.get_total_flops() - encoding)
 
 
 @cache
@@ -39,3 +45,53 @@ def peak_flops(device: torch.device) -> float:
             synchronize(device)
             seconds.append(time.perf_counter() - start)
     return 2 * side**3 / min(seconds)
+
+
+class Meter:
+    """Times the steps beside the loop, and keeps log.csv."""
+
+    def __init__(self, model: Any, frozen: Any, path: Path, lines: list[str] | None):
+        self.model, self.frozen, self.path, self.lines = model, frozen, path, lines or [HEADER]
+        self.peak, self.costs = WORLD * peak_flops(frozen.device), dict[int, float]()
+        self.write()
+
+    def write(self) -> None:
+        def to_disk() -> None:
+            with suppress(PermissionError):  # Windows, while a spreadsheet has it open; the next line catches up
+                self.path.write_text("\n".join(self.lines) + "\n")
+
+        on_first_rank(to_disk)
+        self.clock, self.steps, self.waited, self.flops = time.perf_counter(), 0, 0.0, 0.0
+
+    def take(self, stream: Iterator[Batch]) -> Batch:
+        """The next batch, with its wait timed and its arithmetic counted."""
+        asked, batch = time.perf_counter(), next(stream)
+        self.waited += time.perf_counter() - asked
+        if (size := batch["context"].shape[1]) not in self.costs:
+            self.costs[size] = self.frozen.config.sets * set_flops(self.model, self.frozen, batch)
+        self.steps, self.flops = self.steps + 1, self.flops + self.costs[size]
+        return batch
+
+    def log(self, done: int, loss: float, lr: float, held_out: float) -> str:
+        """Add a line for the steps since the last one. Returns its gist."""
+        seconds = time.perf_counter() - self.clock
+        utilisation, unseen = self.flops / seconds / self.peak, "" if math.isnan(held_out) else f"{held_out:.5f}"
+        speed = f"{seconds / self.steps:.4f},{utilisation:.3f},{self.waited / seconds:.3f}"
+        self.lines.append(f"{done},{loss:.5f},{lr:.3g},{speed},{unseen}")
+        self.write()
+        return f"loss {loss:.4f}, held out {held_out:.4f}, utilisation {utilisation:.0%}"
+
+    def verdict(self) -> str:
+        """Whether the later steps were worth their time."""
+        losses = {
+            int(row["step"]): float(row["held_out_loss"]) for row in csv.DictReader(self.lines) if row["held_out_loss"]
+        }
+        if len(losses) < 4:
+            return ""
+        best, last = min(losses, key=losses.__getitem__), max(losses)
+        if best > last / 2:
+            return f" The held-out loss went from {losses[min(losses)]:.3f} to {losses[last]:.3f}."
+        return (
+            f" The held-out loss was lowest at step {best} ({losses[best]:.3f}) and ended at {losses[last]:.3f}: "
+            "the later steps did not lower it, so try more photos or fewer --steps."
+        )

@@ -5,6 +5,7 @@ All take uint8 images (B, 3, H, W).
 """
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -14,11 +15,11 @@ from torch import Tensor, nn
 
 from model import ViT
 from nanovicis.hierarchy import imagenet_classes
+from nanovicis.networks import Network, Weights, restore, to_bytes
+from nanovicis.runtime import say
 
-Weights = dict[str, Tensor]
 
-
-def fetch(source: str, filename: str) -> Path:
+def fetch(source: str, filename: str, size: str = "") -> Path:
     """A published file. Once it is on the disk the network is never asked again."""
     if Path(source).is_dir():
         return Path(source, filename)
@@ -26,12 +27,22 @@ def fetch(source: str, filename: str) -> Path:
 
     try:
         stored = try_to_load_from_cache(source, filename)
-        return Path(stored if isinstance(stored, str) else hf_hub_download(source, filename))
+        if isinstance(stored, str):
+            return Path(stored)
+        if size:
+            say(f"Downloading {filename} of {source} ({size}) from huggingface.co. This happens once.")
+        return Path(hf_hub_download(source, filename))
     except Exception as error:  # the hub's errors, and those of its HTTP client, share no base class
         raise OSError(
             f"Cannot download {filename} of {source} from huggingface.co ({type(error).__name__}): "
-            "check the name and the connection, or give a folder that holds the file."
+            "check the name and the connection, or give the path of a copy."
         ) from error
+
+
+def renamed(weights: Weights, renames: dict[str, str]) -> Weights:
+    for theirs, ours in renames.items():
+        weights = {re.sub(theirs, ours, name): tensor for name, tensor in weights.items()}
+    return weights
 
 
 def read_weights(source: str, filename: str, renames: dict[str, str]) -> tuple[Weights, str]:
@@ -44,18 +55,16 @@ def read_weights(source: str, filename: str, renames: dict[str, str]) -> tuple[W
         weights = load_file(path)
     except SafetensorError as error:
         raise ValueError(f"{path.resolve()} is damaged: delete it and run again.") from error
-    for theirs, ours in renames.items():
-        weights = {re.sub(theirs, ours, name): tensor for name, tensor in weights.items()}
-    return weights, f"{source} {path.stat().st_size} {path.stat().st_mtime_ns}"
+    return renamed(weights, renames), f"{path.resolve()} {path.stat().st_size} {path.stat().st_mtime_ns}"
 
 
 # fmt: off
-VIT_NAMES = {  # of transformers' DINOv2 and ViT, and of timm's ViT
+VIT_NAMES = {  # of transformers', timm's and Meta's DINOv2 and ViT
     r"^vit\.": "", r"^embeddings\.": "", r"^encoder\.layer": "blocks", "^layernorm": "norm", "^classifier": "head",
-    r"^patch_embed\w*\.proj\w*": "patchify", "cls_token": "cls", "register_tokens": "registers",
+    r"^patch_embed\w*\.proj\w*": "patchify", "cls_token": "cls", "register_tokens|reg_token": "registers",
     "position_embeddings|pos_embed": "position", "layernorm_before": "norm1", "layernorm_after": "norm2",
     r"attention\.output\.dense": "proj", r"intermediate\.dense": "fc1", r"output\.dense": "fc2",
-    r"attention\.attention\.|attn\.|mlp\.": "",
+    r"attention\.attention\.|attn\.|mlp\.": "", r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
 }
 VAE_NAMES = {  # older files of diffusers use the second name of each attention weight
     "to_q|query": "q", "to_k|key": "k", "to_v|value": "v", r"to_out\.0|proj_attn": "out",
@@ -63,53 +72,71 @@ VAE_NAMES = {  # older files of diffusers use the second name of each attention 
 # fmt: on
 
 
-def load_vit(source: str, size: int) -> tuple[ViT, Weights, str]:
-    """A published ViT for pictures of side `size`, the weights that it has no place for, and the file's stamp."""
-    settings = json.loads(fetch(source, "config.json").read_bytes())
-    weights, stamp = read_weights(source, "model.safetensors", VIT_NAMES)
-    if "patchify.weight" not in weights:
-        raise ValueError(f"{source} is not a ViT: name one such as facebook/dinov2-with-registers-small.")
-    width, _, patch, _ = weights["patchify.weight"].shape
-    depth = sum(name.endswith("fc1.bias") for name in weights)
-    for block in (f"blocks.{i}." for i in range(depth)):
-        for kind in ("weight", "bias"):
-            if f"{block}qkv.{kind}" not in weights:
-                parts = [weights.pop(f"{block}{part}.{kind}") for part in ("query", "key", "value")]
-                weights[f"{block}qkv.{kind}"] = torch.cat(parts)
-        for scale, layer in (("layer_scale1", "proj"), ("layer_scale2", "fc2")):
+def for_our_vit(weights: Weights, side: int, source: object) -> Weights:
+    """Rearrange a published ViT's weights, in place, for ours with `side` x `side` patches."""
+    weights.pop("mask_token", None)  # only pre-training uses it
+    scaled = any(name.endswith(".gamma") for name in weights)
+    try:
+        for block in [name.removesuffix("norm1.bias") for name in weights if name.endswith("norm1.bias")]:
+            for kind in ("weight", "bias"):
+                if f"{block}qkv.{kind}" not in weights:
+                    parts = [weights.pop(f"{block}{part}.{kind}") for part in ("query", "key", "value")]
+                    weights[f"{block}qkv.{kind}"] = torch.cat(parts)
             # DINOv2 scales each channel after these layers; frozen, that folds into their weights.
-            if (gain := weights.pop(f"{block}{scale}.lambda1", None)) is not None:
+            for scale, layer in (("ls1", "proj"), ("ls2", "fc2")) if scaled else ():
+                gain = weights.pop(f"{block}{scale}.gamma").float().view_as(weights[f"{block}{layer}.bias"])
                 weights[f"{block}{layer}.weight"] = weights[f"{block}{layer}.weight"] * gain[:, None]
                 weights[f"{block}{layer}.bias"] = weights[f"{block}{layer}.bias"] * gain
-    registers = weights.setdefault("registers", torch.zeros(1, 0, width)).shape[1]
-    cls, table = weights["position"][:, :1], weights["position"][:, 1:].mT
-    table = table.unflatten(2, (round(table.shape[2] ** 0.5), -1))
-    table = F.interpolate(table, size // patch, mode="bicubic", antialias=registers > 0)  # as transformers does
-    weights["position"] = torch.cat([cls, table.flatten(2).mT], dim=1)
+        table = weights["position"].float()
+        registers = weights.setdefault("registers", table[:, :0]).shape[1]
+        count = math.isqrt(table.shape[1]) ** 2
+        # timm adds the CLS token's position to the token itself when it has registers.
+        cls = table[:, :-count] if count < table.shape[1] else torch.zeros_like(table[:, :1])
+        grid = table[:, -count:].mT.unflatten(2, (math.isqrt(count), -1))
+        grid = F.interpolate(grid, side, mode="bicubic", antialias=registers > 0)  # as transformers does
+        weights["position"] = torch.cat([cls, grid.flatten(2).mT], dim=1)
+    except (KeyError, IndexError, RuntimeError) as error:
+        cause = f"it lacks the tensor {error}" if isinstance(error, KeyError) else "a tensor has the wrong shape"
+        raise ValueError(f"{source} is damaged, or no ViT with plain MLP blocks: {cause}.") from error
+    return weights
+
+
+def load_vit(source: str, size: int) -> tuple[ViT, Weights, str]:
+    """A published ViT for pictures of side `size`, its classifier's head if it has one, and the file's stamp."""
+    settings = json.loads(fetch(source, "config.json").read_bytes())
+    weights, stamp = read_weights(source, "model.safetensors", VIT_NAMES)
+    if "patchify.weight" not in weights or settings.get("hidden_act", "gelu") != "gelu":
+        raise ValueError(f"{source} is not a ViT with GELU: name one such as facebook/dinov2-with-registers-small.")
+    width, _, patch, _ = weights["patchify.weight"].shape
+    if size < patch:
+        raise ValueError(f"{source} has patches of {patch} px: raise --encoder-size.")
+    head = {name.removeprefix("head."): weights.pop(name) for name in list(weights) if name.startswith("head.")}
+    registers = for_our_vit(weights, size // patch, source)["registers"].shape[1]
+    depth = settings.get("num_hidden_layers", sum(name.endswith("norm1.bias") for name in weights))
     heads, eps = settings.get("num_attention_heads", width // 64), settings.get("layer_norm_eps", 1e-6)
-    with torch.device("meta"):
-        vit = ViT(size, patch, width, depth, heads, registers, eps)
-    vit.load_state_dict({name: weights.pop(name) for name in vit.state_dict()}, assign=True)
-    return vit.requires_grad_(False), weights, stamp
+    vit = restore(lambda: ViT(size, patch, width, depth, heads, registers, eps), weights, source)
+    return vit.requires_grad_(False), head, stamp
 
 
-class DINOv2(nn.Module):
+class DINOv2(Network):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, source: str, size: int):
-        super().__init__()
-        self.size = size
-        self.vit, _, self.stamp = load_vit(source, size)
-        self.register_buffer("mean", 255 * torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1))
-        self.register_buffer("std", 255 * torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1))
+    def __init__(self, vit: ViT, size: int, source: str | None = None):
+        super().__init__(size, (vit.position.shape[2],))
+        self.vit, self.patches, self.source = vit, vit.position.shape[1] - 1, source
+        for name, values in ("mean", [0.485, 0.456, 0.406]), ("std", [0.229, 0.224, 0.225]):
+            self.register_buffer(name, 255 * torch.tensor(values, device="cpu").view(3, 1, 1), persistent=False)
+
+    @classmethod
+    def load(cls, source: str, size: int) -> "DINOv2":
+        vit, head, stamp = load_vit(source, size)
+        if head:
+            raise ValueError(f"{source} is a classifier: name a DINOv2 such as facebook/dinov2-with-registers-small.")
+        return cls(vit, size, stamp)
 
     def forward(self, images: Tensor) -> Tensor:
-        """The CLS token, then the patch tokens (B, T, D)."""
         return self.vit((images - self.mean) / self.std)
-
-    def encode(self, images: Tensor) -> Tensor:
-        return self(images)[:, 0]
 
 
 class Classifier(nn.Module):
@@ -117,16 +144,16 @@ class Classifier(nn.Module):
 
     def __init__(self, source: str):
         super().__init__()
-        self.vit, rest, _ = load_vit(source, 224)
-        if len(rest.get("head.bias", [])) != 1000:
+        self.vit, head, _ = load_vit(source, 224)
+        if len(head.get("bias", [])) != 1000:
             raise ValueError(f"{source} is no ImageNet-1k classifier: name one such as google/vit-base-patch16-224.")
-        self.head = nn.Linear(rest["head.weight"].shape[1], 1000).requires_grad_(False)
-        self.head.load_state_dict({"weight": rest["head.weight"], "bias": rest["head.bias"]})
+        self.head = restore(lambda: nn.Linear(self.vit.cls.shape[2], 1000), head, source).requires_grad_(False)
 
     def forward(self, images: Tensor) -> Tensor:
         # Departure: mean and std are 0.5, as these weights were trained; the release uses ImageNet's.
-        pixels = F.interpolate(images / 127.5 - 1, 256, mode="bicubic", antialias=True).clamp(-1, 1)
-        return self.head(self.vit(pixels[..., 16:240, 16:240])[:, 0])
+        pixels = images.cpu() / 127.5 - 1  # MPS has no kernel for this resize before torch 2.8
+        pixels = F.interpolate(pixels, 256, mode="bicubic", antialias=True).clamp(-1, 1)
+        return self.head(self.vit(pixels[..., 16:240, 16:240].to(self.head.weight.device))[:, 0])
 
     def name(self, images: Tensor) -> list[str]:
         """Each image's likeliest class, as a wnid."""
@@ -189,28 +216,30 @@ def vae_half(half: str, widths: list[int], depth: int) -> dict[str, nn.Module]:
     return {f"{half}.{name}": layer for name, layer in layers.items()}
 
 
-class VAE(nn.Module):
+class VAE(Network):
     """Stable Diffusion's autoencoder: images <-> latents (B, 4, H / 8, W / 8) of about unit variance."""
 
     SCALE = 0.18215
 
     def __init__(self, source: str, size: int):
-        super().__init__()
-        self.size = size
+        super().__init__(size, (4, size // 8, size // 8))
+        if size % 8:
+            raise ValueError(f"The VAE shrinks a picture eight times: make --image-size a multiple of 8, not {size}.")
         settings = json.loads(fetch(source, "config.json").read_bytes())
-        weights, self.stamp = read_weights(source, "diffusion_pytorch_model.safetensors", VAE_NAMES)
+        weights, self.source = read_weights(source, "diffusion_pytorch_model.safetensors", VAE_NAMES)
+        if not {"block_out_channels", "layers_per_block"} <= set(settings):
+            raise ValueError(f"{source} is no Stable Diffusion VAE: name one such as stabilityai/sd-vae-ft-ema.")
         shape = settings["block_out_channels"], settings["layers_per_block"]
         with torch.device("meta"):
             encoder = {**vae_half("encoder", *shape), "quant_conv": nn.Conv2d(8, 8, 1)}
             decoder = {"post_quant_conv": nn.Conv2d(4, 4, 1), **vae_half("decoder", *shape)}
-        for name, layer in (encoder | decoder).items():
-            layer.load_state_dict({key: weights[f"{name}.{key}"] for key in layer.state_dict()}, assign=True)
-        self.encoder, self.decoder = nn.Sequential(*encoder.values()), nn.Sequential(*decoder.values())
+        places = {rf"^{re.escape(name)}\.": f"{i}." for i, name in enumerate(encoder | decoder)}
+        layers = restore(lambda: nn.Sequential(*(encoder | decoder).values()), renamed(weights, places), source)
+        self.encoder, self.decoder = layers[: len(encoder)], layers[len(encoder) :]
         self.requires_grad_(False)
 
     def encode(self, images: Tensor) -> Tensor:
         return self.SCALE * self.encoder(images / 127.5 - 1)[:, :4]  # the mean; the log-variance is dropped
 
     def decode(self, latents: Tensor) -> Tensor:
-        pixels = torch.cat([self.decoder(part / self.SCALE) for part in latents.split(8)])
-        return (127.5 * (pixels + 1)).round().clamp(0, 255).byte()
+        return to_bytes((torch.cat([self.decoder(part / self.SCALE) for part in latents.split(8)]) + 1) / 2)

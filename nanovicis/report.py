@@ -1,6 +1,5 @@
 """Scores with their intervals, and the tables that show them."""
 
-import json
 import math
 import random
 from collections.abc import Callable, Iterable
@@ -11,8 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from nanovicis.outputs import save_json
+
 Results = dict[Any, list[Any]]  # each task's episodes
 Scores = dict[str, float]
+CONTROLS = {  # and what it means if a model does no better
+    "wrong context": "nothing shows that it uses the set",
+    "random query": "nothing shows that it uses the query",
+    "raw DINOv2 neighbours": "plain feature search would serve these photos as well",
+}
 
 
 def mean(values: Iterable[float]) -> float:
@@ -49,7 +55,7 @@ class Report:
 
     def __str__(self) -> str:
         def cell(scores: Scores, key: str) -> str:
-            if math.isnan(scores.get(key, math.nan)):
+            if not math.isfinite(scores.get(key, math.nan)):
                 return "-"
             digits = 0 if type(scores[key]) is int else 3 if key.startswith(("entropy", "diversity", "loss")) else 2
             return " ± ".join(f"{scores[name]:.{digits}f}" for name in (key, f"{key}_ci") if name in scores)
@@ -62,7 +68,29 @@ class Report:
         return "\n".join([self.title, *lines, *self.notes])
 
     def save(self, path: Path) -> None:
-        rows = {name: {k: None if math.isnan(v) else v for k, v in row.items()} for name, row in self.rows.items()}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        contents = {**next(iter(rows.values())), "title": self.title, "rows": rows, "notes": self.notes}
-        path.write_text(json.dumps(contents, indent=2) + "\n")
+        rows = {name: {k: v if math.isfinite(v) else None for k, v in row.items()} for name, row in self.rows.items()}
+        save_json({**next(iter(rows.values())), "title": self.title, "rows": rows, "notes": self.notes}, path)
+
+
+def verdict(score: Callable[[Results], Scores], played: dict[str, Results], held_out: float) -> str:
+    """What a table on photos shows, in a sentence. The model's results come first in `played`, then the controls'.
+
+    `held_out` is the usual number of photos in a class. A control meets the model on the tasks that both have.
+    """
+    if held_out < 5:
+        return f"Some {held_out:.0f} held-out photos a class are too few to tell whether the model works: add more."
+    ours, lead = next(iter(played.values())), ""
+    for name, meaning in CONTROLS.items():
+        if name not in played:
+            continue
+        both = [
+            with_intervals(score, results) for results in ({task: ours[task] for task in played[name]}, played[name])
+        ]
+        mine, theirs = (scores["per_concept"] for scores in both)
+        figures = f"{mine:.0f} per concept against {theirs:.0f}"
+        if mine - theirs <= math.hypot(*(scores["per_concept_ci"] for scores in both)):
+            return f"The model does not beat the control `{name}` ({figures}), so {meaning}."
+        lead = lead or f"The model beats the control `{name}` ({figures}, on the tasks that have one)"
+    if "wrong context" not in played:
+        return "Each concept lies above or below all others, so there is no wrong context to show that the set is used."
+    return f"{lead}, so it does use the set."

@@ -2,22 +2,22 @@
 
 import os
 import signal
+import socket
 import sys
-import uuid
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from queue import Empty, Queue
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+PATIENCE = 300  # seconds that a step waits for its batch
 T = TypeVar("T")
 
 
@@ -26,7 +26,7 @@ def run(main: Callable[[], object], memory_advice: str = "use a smaller preset")
     try:
         main()
     except (ValueError, OSError) as error:
-        sys.exit(f"Error: {str(error).strip().splitlines()[-1]}")  # a loader's worker puts its trace in front
+        sys.exit(f"Error: {error}")
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
             raise
@@ -38,11 +38,13 @@ def run(main: Callable[[], object], memory_advice: str = "use a smaller preset")
         dist.destroy_process_group()
 
 
-def pick_device(name: str = "auto") -> torch.device:
+def pick_device(name: str = "auto", use_gpu: bool = True) -> torch.device:
     """This process's device. Under torchrun it also joins the other ranks."""
+    if name == "auto" and not use_gpu and WORLD == 1:
+        name = "cpu"
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() and WORLD == 1, "cpu": True}
     name = next(kind for kind in present if present[kind]) if name == "auto" else name
-    if not present[name]:
+    if not present.get(name):
         raise ValueError(f"No {name} device is available here: pass --device cpu.")
     device = torch.device(name)
     if name == "cuda":
@@ -59,8 +61,8 @@ def pick_device(name: str = "auto") -> torch.device:
 
 @cache
 def patient_group() -> Any:
-    """Messages between ranks go over the CPU: they never stall a GPU, and may wait hours for a cache."""
-    return dist.new_group(backend="gloo", timeout=timedelta(hours=24))
+    """For messages, which may wait hours for a cache. It uses the gradients' back end, so it connects if they do."""
+    return dist.new_group(timeout=timedelta(hours=24))
 
 
 def gather(value: T) -> list[T]:
@@ -106,35 +108,73 @@ def autocast(device: torch.device) -> torch.autocast:
     return torch.autocast("cuda" if native else "cpu", torch.bfloat16, enabled=native)
 
 
+def compiler_fault(device: torch.device) -> str | None:
+    """Why torch.compile does not work here, if it does not: no Triton, too old a card, no C++ compiler."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:  # each cause has its own class, and they change between versions
+        return next((line for line in str(error).splitlines() if "Error" in line), type(error).__name__).strip()
+    return None
+
+
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM in a list, so that the loop can finish its step and save."""
+    """Collect Ctrl-C and SIGTERM in a list, so that the loop can finish its step and save. A second Ctrl-C kills."""
     received: list[int] = []
-    before = [signal.signal(number, lambda number, _: received.append(number)) for number in STOP_SIGNALS]
+    listener, speaker = socket.socketpair()
+
+    def watch() -> None:
+        """Python runs a handler only between two calls, but it writes to the socket even during one that hangs."""
+        presses = 0
+        with listener:
+            while numbers := listener.recv(16):
+                presses += numbers.count(signal.SIGINT)
+                if presses > 1:
+                    os._exit(130)
+                if signal.SIGINT in numbers:
+                    say("Finishing this step, to save it. Ctrl-C again stops at once.")
+
+    speaker.setblocking(False)
+    threading.Thread(target=watch, daemon=True).start()
+    wakeup = signal.set_wakeup_fd(speaker.fileno())
+    before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield received
     finally:
-        for number, handler in zip(STOP_SIGNALS, before, strict=True):
+        for number, handler in before.items():
             signal.signal(number, handler)
+        signal.set_wakeup_fd(wakeup)
+        speaker.close()
 
 
-def ignore_signals(_worker: int) -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+def prefetched(make: Callable[[int], T], steps: range, workers: int) -> Iterator[T]:
+    """`make(step)` for each step, ahead of time. Decoding and reading release the GIL, so threads will do, and they
+    need no shared memory and no file descriptors."""
+    if not workers:
+        yield from map(make, steps)
+        return
+    queues: list[Queue[Any]] = [Queue(maxsize=1) for _ in range(workers)]
 
+    def work(worker: int) -> None:
+        try:
+            for step in steps[worker::workers]:
+                queues[worker].put(make(step))
+        except Exception as error:  # raised below, at the step that it belongs to
+            queues[worker].put(error)
 
-@contextmanager
-def prefetched(batches: Any, steps: range, workers: int, device: torch.device) -> Iterator[Iterator[Any]]:
-    """batches[step] for each step, made ahead of time by workers that outlive a signal to the whole job."""
-    pin = device.type == "cuda"
-    stream = iter(
-        DataLoader(batches, None, sampler=steps, num_workers=workers, pin_memory=pin, worker_init_fn=ignore_signals)
-    )
-    try:
-        yield stream
-    finally:
-        if workers:
-            stream._shutdown_workers()  # type: ignore[attr-defined]  # Python's own exit would wait on them forever
+    for worker in range(workers):
+        threading.Thread(target=work, args=[worker], daemon=True).start()
+    for i, step in enumerate(steps):
+        try:
+            made = queues[i % workers].get(timeout=PATIENCE)
+        except Empty:
+            raise OSError(
+                f"Reading the batch of step {step + 1} took over {PATIENCE} s: check the disks of --data and --cache, "
+                "then add --resume."
+            ) from None
+        if isinstance(made, Exception):
+            raise made
+        yield made
 
 
 def synchronize(device: torch.device) -> None:
@@ -142,17 +182,14 @@ def synchronize(device: torch.device) -> None:
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """Write a file whole or not at all: an old one stays until the new one is on the disk."""
-    temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(temporary, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
-        with suppress(OSError):
-            temporary.unlink()
-        raise OSError(f"Cannot write {path}: free some disk space; any earlier version is intact.") from error
+def counting_passes(network: torch.nn.Module, total: int) -> Iterator[None]:
+    """A bar of a network's passes, with the time left. It shows only if they take a while."""
+
+    def count(*_: object) -> None:
+        bar.update()
+
+    with (
+        progress(None, total=total, desc="sampling", delay=2, leave=False) as bar,
+        network.register_forward_hook(count),
+    ):
+        yield

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import runpy
+import shutil
 import socket
 import subprocess
 import sys
@@ -117,3 +119,34 @@ def write_pairs(root):
             before.save(root / edit / f"{n}_before.bmp")
             Image.blend(before, Image.new("RGB", before.size, colour), 0.5).save(root / edit / f"{n}_after.bmp")
     return root
+
+
+def scores(ckpt, *flags):
+    """The table of eval.py, as its JSON."""
+    script("eval.py", "--ckpt", ckpt, *flags, "--json", "scores.json")
+    return json.loads(Path("scores.json").read_text())
+
+
+def training(run):
+    return load(Path(run, "ckpt.pt"), None, training=True)["training"]
+
+
+def nearest_class(picture):
+    """Which of `write_photos`' classes a picture's mean colour is nearest to."""
+    colour = np.asarray(picture).mean((0, 1))
+    return CLASSES[np.abs(colour - COLOURS[: len(CLASSES)]).sum(1).argmin()]
+
+
+def toy_with_backgrounds(clone):
+    """A copy of the code with the first exercise of docs/changing.md done, by applying that page's diff."""
+    for name in "toy", "nanovicis":
+        shutil.copytree(ROOT / name, clone / name)
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, clone)
+    text = (clone / "toy/make_shapes.py").read_text()
+    for hunk in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/changing.md").read_text("utf-8"), re.S):
+        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] in signs) for signs in (" -", " +"))
+        assert text.count(old) == 1
+        text = text.replace(old, new)
+    (clone / "toy/make_shapes.py").write_text(text)
+    return clone

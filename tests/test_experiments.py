@@ -1,28 +1,36 @@
 """Each experiment against an answer known in advance, and from its command line."""
 
 import json
+import math
 import random
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
-from helpers import refusal, script, write_photos
+import torch.nn.functional as F
+from helpers import CLASSES, nearest_class, refusal, script, write_photos
 from PIL import Image
 
-from experiments import concept_space, edits, few_shot, fisher, generalise, interpolate, two_objects
-from experiments.study import principal_axes
+from experiments import bench, concept_space, edits, few_shot, fisher, generalise, interpolate, two_objects
+from experiments.study import Study, principal_axes
 from experiments.transformations import Transformations
-from experiments.validation_loss import losses
+from experiments.validation_loss import TIMES, losses
 from experiments.visual_prompting import VisualPrompting
-from model import PRESETS, VICIS
+from model import PRESETS
 from nanovicis import hierarchy
 from nanovicis.checkpoint import load
 from nanovicis.images import read_image
+from sample import Sampler
 from test_vicis import SMALL, TREE, random_batch, woken
-from toy.episodes import ToyEpisodes, is_held_out
-from toy.make_shapes import LABELS, filename
+from toy.autoencoder import Autoencoder
+from toy.episodes import is_held_out
+from toy.make_shapes import LABELS
 
 
 @pytest.fixture
@@ -64,39 +72,116 @@ def test_two_object_outcomes_and_queries():
     assert query[:, 8, [2, 13]].T.tolist() == [[255, 0, 0], [0, 0, 255]]
 
 
-def test_an_untrained_models_validation_loss_is_that_of_guessing_zero():
-    batch = random_batch()
-    assert losses(VICIS(SMALL), [batch], 0.3) == pytest.approx(
-        [float((batch["target"] - batch["noise"]).pow(2).mean())]
+def test_the_validation_loss_fixes_the_time_and_drops_no_condition():
+    model, batch = woken(), random_batch()
+    expected = model.loss(batch | {"t": torch.full_like(batch["t"], 0.3)}).item()
+    assert losses(model, [batch | {"keep": ~batch["keep"]}], 0.3) == pytest.approx([expected])
+    assert expected != pytest.approx(model.loss(batch).item(), rel=0.01)
+
+
+def study(name, run, *flags):
+    script(f"experiments/{name}.py", "--ckpt", run / "ckpt.pt", *flags)
+    table = run / f"{'interpolation' if name == 'interpolate' else name}.json"
+    return json.loads(table.read_text())["rows"] if table.exists() else None
+
+
+@pytest.fixture
+def grids(monkeypatch):
+    """The rows of each sheet that a script lays out."""
+    seen, original = [], Sampler.grid
+    monkeypatch.setattr(Sampler, "grid", lambda self, rows: seen.append(rows) or original(self, rows))
+    return seen
+
+
+def test_the_studies_of_the_toy_find_the_one_attribute_that_a_model_keeps(home, toy_run, monkeypatch, grids):
+    def positions(self, features):
+        """A stand-in for a model that has learned position alone."""
+        every = self.images.features(range(len(LABELS)))
+        found = torch.tensor(LABELS)[torch.cdist(features, every).argmin(-1), 2]
+        return F.one_hot(found, 64) + 0.01 * torch.randn(*found.shape, 64)
+
+    monkeypatch.setattr(Study, "embed", positions)
+    monkeypatch.setattr(Study, "directions", lambda *_: torch.eye(64)[:9])
+    flags = ["--cache", home / "cache"]
+    for row in study("concept_space", toy_run, *flags).values():
+        assert row["position"] > 95 > 40 > max(row["shape"], row["size"], row["colour"])
+    few_shot = study("few_shot", toy_run, *flags, "--episodes", 200)
+    assert few_shot["VICIS"]["accuracy"] == pytest.approx(100 / 4 + 20 * 3 / 4, abs=8)
+    study("generalise", toy_run, *flags)
+    names = {title: [Path(str(path)).stem.split("-") for path in context] for title, context, _, _ in grids[0]}
+    assert [len(set(values)) == 1 for values in zip(*names["narrow: shape + colour"], strict=True)] == [1, 0, 0, 1]
+
+
+def test_the_studies_of_a_model_that_has_learned(learned_run, monkeypatch, grids):
+    ratios = study("fisher", learned_run, "--episodes", 10)["sets of 5"]
+    assert ratios["VICIS"] > 10
+    by_time = study("validation_loss", learned_run)
+    assert by_time["mean"]["loss"] == pytest.approx(np.mean([by_time[f"t = {t}"]["loss"] for t in TIMES]))
+    assert by_time["t = 0.1"]["loss"] < 0.4  # a model that gives zero has 0.55
+    study("generalise", learned_run, "--broad", hierarchy.TOP, "--narrow", "animal/dog", "--outside", "vehicle")
+    _, _, query, narrow = grids[0][1]
+    assert sum(nearest_class(picture) == nearest_class(Image.open(query)) for picture in narrow) >= 7
+    study("interpolate", learned_run, "--concept", "vehicle")
+    sheet = Image.open(learned_run / "interpolation.png")
+    ends = [sheet.crop((left, 28, left + 72, 100)) for left in (16, 16 + 6 * 76)]
+    assert list(map(nearest_class, ends)) == ["vehicle/bus", "vehicle/café car"]
+    assert "is no concept" in refusal("experiments/interpolate.py", "--ckpt", learned_run / "ckpt.pt")
+
+
+def test_generalise_counts_what_retrieval_finds(retrieval_run, capsys):
+    study("generalise", retrieval_run, "--broad", hierarchy.TOP, "--narrow", "vehicle", "--outside", "animal")
+    line = re.search(r"^vehicle: 100 retrieved photos of \d classes: (.*)", capsys.readouterr().out, re.M)[1]
+    counts = {name: int(count) for name, count in re.findall(r"(\w[^,]*) (\d+)", line)}
+    assert (
+        sum(counts.values()) == 100 and max(counts.values()) >= 95 and max(counts, key=counts.get).startswith("vehicle")
     )
 
 
-@pytest.mark.parametrize(
-    "name", ["fisher", "few_shot", "interpolate", "generalise", "concept_space", "validation_loss"]
-)
-def test_the_studies_run_on_the_toy(home, toy_run, name):
-    few = ["--episodes", 2] * (name in ("fisher", "few_shot"))
-    out = Path("out.json" if name in ("few_shot", "validation_loss") else "out.png")
-    script(f"experiments/{name}.py", "--ckpt", toy_run / "ckpt.pt", "--cache", home / "cache", "--out", out, *few)
-    assert json.loads(out.read_text())["rows"] if out.suffix == ".json" else Image.open(out).width > 300
+def test_two_held_out_photos_a_class_give_a_loss_and_no_infinite_ratio(learned_run):
+    flags = ["--data", write_photos(Path("few"), count=2, seed=4)]
+    assert study("validation_loss", learned_run, *flags)["t = 0.1"]["loss"] < 0.4
+    rows = study("fisher", learned_run, *flags, "--episodes", 20)
+    assert rows["sets of 2"] and all(0 < value < math.inf for row in rows.values() for value in row.values())
+    flags = ["--ckpt", learned_run / "ckpt.pt", "--data", write_photos(Path("fewer"), CLASSES[1:3], 2, seed=4)]
+    assert "too few held-out photos" in refusal("experiments/fisher.py", *flags)
 
 
-def test_the_studies_run_on_photos(retrieval_run, capsys):
-    flags = ["--ckpt", retrieval_run / "ckpt.pt"]
-    levels = ["--broad", hierarchy.TOP, "--narrow", "vehicle", "--outside", "animal"]
-    for seed in range(5):
-        script("experiments/generalise.py", *flags, *levels, "--seed", seed)
-    commonest = re.findall(r"^vehicle: 100 retrieved photos of \d classes: (\w+)", capsys.readouterr().out, re.M)
-    assert len(commonest) == 5 and commonest.count("vehicle") >= 3
-    script("experiments/few_shot.py", *flags, "--classes", write_photos(Path("birds"), "abcde", 12), "--episodes", 9)
-    assert json.loads((retrieval_run / "few_shot.json").read_text())["rows"]["the whole feature"]["accuracy"] > 90
-    assert "is no concept" in refusal("experiments/interpolate.py", *flags)
+def test_a_flat_folder_is_grouped_by_its_looks_and_then_trains(home, common, monkeypatch):
+    monkeypatch.setattr("helpers.COLOURS", [(210, 50, 50), (50, 50, 210), (210, 80, 50), (50, 80, 210)])
+    data = write_photos(Path("flat"), ["cherry", "plum", "tomato", "violet"])
+    script("experiments/group_classes.py", "--data", data, "--encoder", home / "dino")
+    script("train.py", *common, "--latent-channels", 8, "--data", data, "--hierarchy", "tree.json")
+    tree = load("runs/folder/ckpt.pt")["tree"]
+    assert [tree[group] for group in tree[hierarchy.TOP]] == [["cherry", "tomato"], ["plum", "violet"]]
+
+
+def test_flops_are_counted_as_by_hand():
+    config, tokens = replace(PRESETS["L"], sets=1, pairs=1, depth=2, set_depth=2), 2 * 256 + 4
+
+    def blocks(tokens, depth):
+        return depth * tokens * (24 * 1024**2 + 4 * tokens * 1024)
+
+    expected = 2 * blocks(261, 24) + 3 * (blocks(tokens, 2) + blocks(256, 2))
+    assert bench.counted_flops(config, 2) == pytest.approx(expected, rel=0.02)
+
+
+def test_the_benchmark_gives_each_variant_its_own_time(monkeypatch):
+    def seconds(work, *_):
+        """In place of a clock: how many pictures the frozen networks read, plus one."""
+        with mock.patch.object(Autoencoder, "posterior", autospec=True, side_effect=Autoencoder.posterior) as spy:
+            work()
+        return 1 + sum(len(call.args[1]) for call in spy.call_args_list)
+
+    monkeypatch.setattr(bench, "seconds", seconds)
+    args = SimpleNamespace(set_size=4, compile=False, recompute=False, seconds=1, busy=False)
+    figures = bench.time_training(replace(PRESETS["toy"], sets=2, pairs=3), args, torch.device("cpu"))
+    assert (figures["seconds_ours"], figures["seconds_cached"], figures["speedup"]) == (1, 1, 1 + 2 * (4 + 3 + 3))
 
 
 def test_visual_prompting_builds_at_the_papers_size_and_reads_every_cell():
     with torch.device("meta"):
         model = VisualPrompting(PRESETS["L"])
-        assert model.grid(torch.zeros(1, 4, 256, 1024), torch.zeros(1, 2, 1024)).shape == (2, 1025, 1024)
+        assert model.instantiate(torch.zeros(1, 4, 256, 1024), torch.zeros(1, 2, 1024)).shape == (1, 2, 1025, 1024)
     model, batch = VisualPrompting(SMALL), random_batch()
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
@@ -117,16 +202,15 @@ def test_drawn_edits_do_what_they_say_and_keep_held_out_pictures_out():
     after = edits.edited((0, 5, 3, 0))
     assert (after["move up"], after["shrink"], after["recolour green"]) == ((0, 5, 0, 0), (0, 3, 3, 0), (0, 5, 3, 3))
     assert not {"move left", "grow", "recolour red"} & set(after)
-    toy = ToyEpisodes(Path(), [Path(filename(*label)) for label in LABELS])
-    drawn = edits.drawn_edits(toy)
+    drawn = edits.Edits(training_pairs := edits.drawn_pairs(held_out=False), training_pairs)
     assert not any(is_held_out(LABELS[row]) for pairs in drawn.pairs.values() for pair in pairs for row in pair)
-    context, queries, targets = drawn.draw_for("grow", random.Random(0), 3, 4)
-    pairs = zip(context[::2] + queries, context[1::2] + targets, strict=True)
+    context, asked = drawn.context("grow", random.Random(0), 3, 4)
+    pairs = [*zip(context[::2], context[1::2], strict=True), *asked]
     assert [LABELS[b][1] - LABELS[a][1] for a, b in pairs] == [2] * 7
 
 
 def test_the_pair_embedding_tells_before_from_after():
-    learner, context = Transformations(SMALL).directions, torch.randn(1, 4, 1, 8)
+    learner, context = Transformations(replace(SMALL, patch_tokens=False)).directions, torch.randn(1, 4, 1, 8)
     assert not torch.allclose(learner(context), learner(context[:, [1, 0, 3, 2]]), atol=1e-4)
 
 
@@ -143,31 +227,24 @@ def test_both_layouts_of_pairs_give_the_same_pictures_and_train(tiny):
     colours = [read_image(picture, 8)[:, 4, 4].tolist() for picture in edits.PairFiles(Path("edits"))]
     assert colours == [[255, 0, 0], [0, 0, 255]] * 6
     script("experiments/transformations.py", *tiny, "--data", "edits")
-    assert load("runs/transformations/ckpt.pt", "Transformations")["training"]["losses"].all()
+    assert load("runs/transformations/ckpt.pt", "Transformations")["tree"] == {hierarchy.TOP: ["apart", "task/group"]}
     Path("edits/apart/0_before.png").unlink()
     assert "0_AFTER.png has no partner" in refusal(
         "experiments/transformations.py", *tiny, "--data", "edits", "--out", "b"
     )
 
 
-def test_exported_episodes_score_as_eval_does_and_missing_outputs_count(tiny_run, capsys):
+def test_exported_episodes_score_as_eval_does_and_missing_outputs_count(learned_run, capsys):
     def figures(name, *flags):
-        script(name, *flags, "--ckpt", tiny_run / "ckpt.pt", "--json", "out.json")
+        script(name, *flags, "--ckpt", learned_run / "ckpt.pt", "--episodes", 2, "--json", "out.json")
         return {key: x for key, x in json.loads(Path("out.json").read_text()).items() if isinstance(x, float)}
 
     ours, other = figures("eval.py"), "experiments/other_systems.py"
     assert figures(other, "export") and figures(other, "answer")
-    assert figures(other, "score") == ours and ours["per_concept"] > 0
+    assert figures(other, "score") == ours and ours["per_concept"] > 80
     for folder in Path("episodes").glob("0*"):
         shutil.copy(folder / "query.png", f"episodes/outputs/{folder.name}.png")
     assert figures(other, "score")["per_instantiation"] == 100
     Path("episodes/outputs/000003.png").unlink()
     assert figures(other, "score")["per_instantiation"] == pytest.approx(100 * 23 / 24)
     assert "1 of 24 outputs are missing" in capsys.readouterr().out
-
-
-def test_bf16_follows_the_fp32_loss():
-    model, batch = woken(), random_batch()
-    with torch.autocast("cpu", torch.bfloat16):
-        low = model.loss(batch)
-    assert low.dtype == torch.float32 and low.item() == pytest.approx(model.loss(batch).item(), rel=0.01)

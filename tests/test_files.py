@@ -1,22 +1,19 @@
-"""Pictures, folders, hierarchies, predictions and the cache, as people really keep them."""
+"""Pictures, folders, hierarchies and predictions, as people really keep them."""
 
 import io
 import json
-import os
-from dataclasses import replace
+import struct
+import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from helpers import CLASSES, write_photos
-from PIL import Image
+from PIL import Image, ImageCms
 
-from data import Frozen, Images
-from model import PRESETS
-from nanovicis import cache, hierarchy
-from nanovicis.folders import list_images
-from nanovicis.images import read_image
+from nanovicis import hierarchy
+from nanovicis.folders import list_split
+from nanovicis.images import open_image, read_image
 from nanovicis.predictions import read_predictions
 
 WNIDS = ["n01440764", "n01443537"]
@@ -57,6 +54,37 @@ def test_16_bits_are_scaled(picture, name):
     assert same_pixels(name, picture.convert("L"))
 
 
+def test_a_mistyped_or_broken_exif_does_not_hide_the_picture(picture):
+    tags = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 282, 2, 3, b"72")  # a resolution as text
+    picture.rotate(90, expand=True).save("typo.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4), quality=100)
+    picture.save("garbage.png", exif=b"Exif\0\0nonsense")
+    assert same_pixels("typo.jpg", picture, within=6) and same_pixels("garbage.png", picture)
+    assert same_pixels(open_image("typo.jpg"), picture, within=6)
+
+
+def test_floats_avif_and_colour_profiles(picture):
+    Image.fromarray(np.asarray(picture.convert("L"), np.float32) / 255).save("float.tif")
+    picture.save("a.avif", quality=100, subsampling="4:4:4")
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"temp").replace(b"bXYZ", b"rXYZ").replace(b"temp", b"bXYZ")
+    Image.merge("RGB", picture.split()[::-1]).save("blue first.png", icc_profile=swapped)
+    picture.save("broken profile.png", icc_profile=b"nonsense")
+    assert same_pixels("float.tif", picture.convert("L")) and same_pixels("broken profile.png", picture)
+    assert same_pixels("a.avif", picture, within=2) and same_pixels("blue first.png", picture, within=1)
+
+
+def test_a_large_jpeg_reads_the_same_from_its_path_and_as_a_pil_image():
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(900, 1200, 3), dtype=np.uint8)).save("large.jpg")
+    assert same_pixels("large.jpg", Image.open("large.jpg"))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_pixels_with_no_known_white_are_refused(picture, dtype):
+    Image.fromarray(np.asarray(picture.convert("L"), dtype)).save("deep.tif")
+    with pytest.raises(ValueError, match=r"deep.tif.*which value is white"):
+        read_image("deep.tif", 32)
+
+
 def test_bad_pictures_are_refused_by_name(picture):
     picture.resize((400, 400)).save(whole := io.BytesIO(), "JPEG")
     Path("cut.jpg").write_bytes(whole.getvalue()[:2000])
@@ -81,29 +109,55 @@ def test_the_three_imagenet_layouts_give_the_same_classes(layout):
         write_photos(base / "val", ["images"], 2)
         (base / "train" / WNIDS[0] / "boxes.txt").touch()
         (base / "val/val_annotations.txt").write_text(f"1.png\t{WNIDS[1]}\t0\n0.png\t{WNIDS[0]}\t0\n")
-    assert list_images(Path("in"), "train", nested=False).labels() == sorted(WNIDS * 3)
-    assert list_images(Path("in"), "val", nested=False).labels() == WNIDS
+    assert list_split(Path("in"), "train", nested=False).labels() == sorted(WNIDS * 3)
+    assert list_split(Path("in"), "val", nested=False).labels() == WNIDS
 
 
 def test_clutter_is_no_data_and_links_are_followed_once():
     root = write_photos(Path("photos/train"))
     write_photos(Path("photos/val"))
-    before = list_images(root.parent, "train").labels()
+    before = list_split(root.parent, "train", True).labels()
     write_photos(root, ["__MACOSX/animal", "animal/.ipynb_checkpoints"])
     for name in ".DS_Store", "animal/cat/._0.png", "animal/cat/Thumbs.db":
         (root / name).touch()
     (root / "vehicle").rename("away")
     (root / "vehicle").symlink_to(Path("away").resolve())
     (root / "animal/loop").symlink_to(root.resolve())
-    assert list_images(root.parent, "train").labels() == before == sorted(CLASSES * 6)
+    assert list_split(root.parent, "train", True).labels() == before == sorted(CLASSES * 6)
 
 
-def test_without_a_split_a_fixed_part_is_held_out():
-    root = write_photos(Path("photos"), count=20)
-    train, val = (set(list_images(root, split)) for split in ("train", "val"))
-    assert val and not train & val and len(train | val) == 100
-    write_photos(root, count=30)
-    assert val <= set(list_images(root, "val")) and train <= set(list_images(root, "train"))
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["Train", "Val"],
+        ["training", "validation"],
+        ["Train", "Test"],
+        ["archive/train", "archive/val"],
+        ["a/b/TRAIN", "a/b/valid", "a/b/test"],
+        ["seg_train", "seg_test"],
+        ["train2017", "val2017"],
+        ["train", "val", "unsorted"],
+    ],
+)
+def test_splits_are_no_concepts_however_they_are_spelled(names):
+    for count, name in enumerate(names, 1):
+        write_photos(Path("photos", name), count=count)
+    assert list_split(Path("photos"), "train", True).labels() == CLASSES
+    assert list_split(Path("photos"), "val", True).labels() == sorted(CLASSES * 2)
+
+
+def test_a_train_can_be_a_class_and_splits_below_the_top_are_refused():
+    classes = ["bullet train", "test tube", "train/steam", "vehicle/train"]
+    assert list_split(write_photos(Path("things"), classes, 1), "train", True).labels() == classes
+    with pytest.raises(ValueError, match=r"cat/train and .*cat/val are splits"):
+        list_split(write_photos(Path("pets"), ["cat/train", "cat/val", "dog/train", "dog/val"], 1), "train", True)
+
+
+def test_accents_match_however_they_are_encoded():
+    decomposed = unicodedata.normalize("NFD", "café cat")
+    assert list_split(write_photos(Path("photos"), [decomposed], 1), "train", True).labels() == ["café cat"]
+    Path("tree.json").write_text(json.dumps(TREE.children | {"animal": ["dog", decomposed]}))
+    assert hierarchy.from_json(Path("tree.json"), TREE.classes).children == TREE.children
 
 
 def test_folders_become_the_tree_and_a_lone_child_takes_its_parents_place():
@@ -150,38 +204,3 @@ def test_bad_predictions_are_refused_by_cause(rows, cause):
     Path("p.csv").write_bytes(b"concept,query,predicted\n" + rows)
     with pytest.raises(ValueError, match=f"p.csv.*{cause}"):
         read_predictions(Path("p.csv"), TREE)
-
-
-@pytest.fixture
-def features(home):
-    """A function that gives the cached features of ./photos, and how many images it had to encode."""
-    write_photos(Path("photos"))
-
-    def compute(size=28):
-        config = replace(PRESETS["retrieval"], encoder=str(home / "dino"), encoder_size=size, feature_dim=16)
-        frozen, counts = Frozen(config, torch.device("cpu")), []
-        frozen.encoder.vit.register_forward_hook(lambda _, __, tokens: counts.append(len(tokens)))
-        return Images(list_images(Path("photos")), frozen, "cache").features[range(30)], sum(counts)
-
-    return compute
-
-
-def test_the_cache_is_reused_resumed_and_never_stale(features):
-    first, count = features()
-    assert count == 30 and features()[1] == 0
-    next(Path("cache").rglob("*.npy")).unlink()
-    again, count = features()
-    assert count == 6 and again.equal(first)
-    path = Path("photos/animal/cat/0.png")
-    old = path.stat()
-    path.write_bytes(Path("photos/vehicle/bus/0.png").read_bytes())
-    os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
-    changed, count = features()
-    assert count == 6 and changed[0].equal(first[18])
-    assert features(size=42)[1] == 30
-
-
-def test_a_mapped_table_equals_one_in_memory(features, monkeypatch):
-    resident = features()[0]
-    monkeypatch.setattr(cache, "RESIDENT_BYTES", 0)
-    assert features()[0].equal(resident)

@@ -1,7 +1,7 @@
 """The scripts from end to end, on small networks: nothing is lost, and ranks and breaks leave the result alone."""
 
+import csv
 import errno
-import json
 import os
 import re
 import shutil
@@ -10,17 +10,20 @@ import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
-import numpy as np
 import pytest
 import torch
-from helpers import ROOT, finish, free_port, refusal, script, start, torchrun, weights, write_photos
+from helpers import ROOT, finish, free_port, refusal, scores, script, start, torchrun, training, weights, write_photos
 from PIL import Image
 
-import train
-from model import VICIS
+import data
+from data import DATASETS
+from model import PRESETS, VICIS
 from nanovicis.checkpoint import load
-from sample import Gallery
+from nanovicis.flags import should_compile, training_flags
+from nanovicis.runtime import prefetched
+from sample import Sampler
 
 TRAIN = ROOT / "train.py"
 LONG = ["--steps", 60, "--save-every", 1, "--preview", 0]
@@ -33,7 +36,7 @@ def unbroken(home, tiny):
 
 
 def steps_done(run):
-    return len(load(f"{run}/ckpt.pt")["training"]["losses"]) if Path(run, "ckpt.pt").exists() else 0
+    return len(training(run)["losses"]) if Path(run, "ckpt.pt").exists() else 0
 
 
 def await_step(process, run, step):
@@ -44,7 +47,7 @@ def await_step(process, run, step):
 
 def assert_same_run(run, other):
     """Equal but for the order in which floats were added."""
-    torch.testing.assert_close(*(load(f"{r}/ckpt.pt")["training"]["losses"] for r in (run, other)), atol=1e-4, rtol=0)
+    torch.testing.assert_close(*(training(r)["losses"] for r in (run, other)), atol=1e-4, rtol=0)
     torch.testing.assert_close(weights(run), weights(other), atol=3e-3, rtol=0)
 
 
@@ -57,7 +60,10 @@ def test_a_run_that_is_killed_and_then_stopped_resumes_exactly(tiny, unbroken):
     assert f"Stopped and saved run/ckpt.pt at step {steps_done('run')}" in output
     finish(start(TRAIN, *tiny, *LONG, "--out", "run", "--resume"))
     torch.testing.assert_close(weights("run"), weights(unbroken), atol=0, rtol=0)
-    logs = [[line.split(",")[:3] for line in Path(r, "log.csv").read_text().splitlines()] for r in ("run", unbroken)]
+    logs = [
+        [(*line.split(",")[:3], line.split(",")[-1]) for line in Path(r, "log.csv").read_text().splitlines()]
+        for r in ("run", unbroken)
+    ]
     assert logs[0] == logs[1] and len(logs[0]) == 3
 
 
@@ -83,35 +89,137 @@ def test_after_a_rank_dies_one_process_continues_the_same_run(tiny, unbroken):
 def test_gradients_are_exchanged_once_a_step():
     Path("count.py").write_text(f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
-import torch, train
+import torch, train, types
 from nanovicis import runtime
 from test_vicis import SMALL, random_batch, woken
-from experiments.bench import RandomFrozen
 device, calls = runtime.pick_device("cpu"), []
-objective = train.make_objective(woken(), RandomFrozen(SMALL.__class__(encoder="toy"), device), False, False)
+objective = train.make_objective(woken(), types.SimpleNamespace(set_tokens=lambda x: x), False, False)
 def count(_, bucket):
     calls.append(bucket.is_last())
     future = torch.futures.Future()
     future.set_result(bucket.buffer())
     return future
 objective.register_comm_hook(None, count)
-train.train_step(objective, [], [random_batch() for _ in range(3)], 18, device)
+train.train_step(objective, [], [(1 / 6, random_batch()) for _ in range(3)], 1.0)
 assert sum(calls) == 1, calls
 torch.distributed.destroy_process_group()
 """)
     finish(start(*torchrun("--nproc_per_node=2"), "count.py"))
 
 
-def test_spawned_workers_and_recomputation_leave_the_result_alone(tiny, tiny_run):
-    spawn = "import multiprocessing as m, runpy, sys; m.set_start_method('spawn'); sys.argv.pop(0); "
-    spawn += f"sys.path.insert(0, {str(ROOT)!r}); runpy.run_path(sys.argv[0], run_name='__main__')"
-    finish(start("-c", spawn, TRAIN, *tiny, "--out", "run", "--workers", 1, "--recompute"))
-    assert_same_run("run", tiny_run)
+def test_workers_pieces_recomputation_and_cached_patches_leave_the_result_alone(paper):
+    script("train.py", *paper, "--out", "plain")
+    script("train.py", *paper, "--out", "run", "--workers", 2, "--micro-sets", 1, "--recompute", "--cache-patches")
+    assert_same_run("run", "plain")
 
 
-def test_patch_tokens_train_and_sample(tiny):
-    script("train.py", *tiny, "--patch-tokens", "--out", "run")
-    assert steps_done("run") == 6 and Path("run/samples.png").exists()
+def test_the_toy_resumes_exactly_with_its_fitted_autoencoder_and_muon(toy, monkeypatch):
+    script("train.py", *toy, "--out", "unbroken")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        descend = torch.nn.utils.clip_grad_norm_
+
+        def interrupted(*inputs):
+            if Path("run/log.csv").exists():  # the fit is over
+                signal.raise_signal(signal.SIGTERM)
+            return descend(*inputs)
+
+        patch.setattr(torch.nn.utils, "clip_grad_norm_", interrupted)
+        script("train.py", *toy, "--out", "run")
+    assert steps_done("run") == 1 and len(training("run")["optimizers"]) == 2
+    script("train.py", *toy, "--out", "run", "--resume")
+    for part in "weights", "fitted":
+        torch.testing.assert_close(load("run/ckpt.pt")[part], load("unbroken/ckpt.pt")[part], atol=0, rtol=0)
+
+
+def test_one_run_owns_a_folder_and_a_second_ctrl_c_ends_a_stuck_one(tiny):
+    stuck = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import model, runpy, time; sys.argv.pop(0)\n"
+    stuck += "model.VICIS.loss = lambda *_: print('stuck', flush=True) or time.sleep(99)\n"
+    process = start("-c", stuck + "runpy.run_path(sys.argv[0], run_name='__main__')", TRAIN, *tiny, "--out", "run")
+    assert any("stuck" in line for line in process.stdout)
+    assert "another run is using it" in refusal("train.py", *tiny, "--out", "run")
+    process.send_signal(signal.SIGINT)
+    assert any("Ctrl-C again" in line for line in process.stdout)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 130
+    script("train.py", *tiny, "--out", "run")  # no lock and no checkpoint of step 0 stands in the way
+    assert steps_done("run") == 6
+
+
+def test_a_loader_that_fails_or_hangs_ends_with_its_cause(monkeypatch):
+    assert list(prefetched(str, range(3, 8), 2)) == list("34567")
+    with pytest.raises(ZeroDivisionError):
+        list(prefetched(lambda step: 1 / (step - 2), range(9), 2))
+    monkeypatch.setattr("nanovicis.runtime.PATIENCE", 0.05)
+    with pytest.raises(OSError, match=r"batch of step 1 .* check the disks"):
+        next(prefetched(lambda _: time.sleep(5), range(1), 1))
+
+
+def test_training_on_keeps_the_finished_model(tiny, tiny_run):
+    shutil.copytree(tiny_run, "run")
+    script("train.py", *tiny, "--out", "run", "--resume", "--steps", 8)
+    assert Path("run/ckpt-6.pt").read_bytes() == (tiny_run / "ckpt.pt").read_bytes() and steps_done("run") == 8
+
+
+def test_the_advice_to_lower_the_rate_can_be_followed(tiny, tiny_run):
+    shutil.copytree(tiny_run, "run")
+    flags = [*tiny, "--out", "run", "--resume", "--steps", 12]
+    assert "lower --lr" in refusal("train.py", *flags, "--lr", 1e30)
+    script("train.py", *flags, "--lr", 1e-9, "--muon-lr", 1e-9)
+    torch.testing.assert_close(weights("run"), weights(tiny_run))
+
+
+def test_a_resume_outlives_renamed_added_and_deleted_files_that_it_does_not_need(home, tiny, tiny_run):
+    root = shutil.copytree(home / "my photos", Path("photos"))
+    (root / "train/animal/cat/broken.jpg").write_text("<html>")
+    script("train.py", *tiny, "--data", root, "--out", "run", "--steps", 3, "--decay", 0)
+    (root / "train/animal/cat/broken.jpg").unlink()
+    (root / "train/animal/cat/0.png").rename(root / "train/animal/cat/z.png")
+    Image.new("RGB", (9, 9)).save(root / "train/animal/cat/new.png")
+    script("train.py", *tiny, "--data", root, "--out", "run", "--resume")
+    script("train.py", *tiny, "--out", "unbroken", "--decay", 0)
+    assert_same_run("run", "unbroken")
+
+
+def test_a_preview_shows_held_out_photos_and_its_fault_ends_nothing(tiny, monkeypatch, capsys):
+    def grid(_, rows):
+        shown.extend(path for _, context, query, _ in rows for path in [*context, query])
+        raise KeyError("no font")
+
+    shown = []
+    monkeypatch.setattr(Sampler, "grid", grid)
+    script("train.py", *tiny, "--out", "run", "--save-every", 3)
+    assert shown and all("val" in path.parts for path in shown)
+    assert steps_done("run") == 6 and capsys.readouterr().out.count("Going on without a new run/samples.png") == 2
+
+
+def test_the_held_out_loss_has_fixed_noise_and_falls_as_the_model_learns(tiny, learned_run):
+    def column(run):
+        return [float(row["held_out_loss"]) for row in csv.DictReader(training(run)["log"])]
+
+    script("train.py", *tiny, "--out", "still", "--steps", 51, "--lr", 1e-12, "--muon-lr", 0)
+    assert column("still")[0] == column("still")[1]
+    assert column(learned_run)[-1] < 0.8 * column(learned_run)[0]
+
+
+def test_without_a_compiler_the_default_goes_on_and_the_flag_is_refused(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", lambda *_: lambda _: 1 / 0)
+    assert "torch.compile does not work here" in refusal("train.py", *tiny, "--compile")
+    monkeypatch.setattr("nanovicis.flags.compiler_fault", lambda _: "no Triton")
+    default, card = SimpleNamespace(compile=None), torch.device("cuda")
+    assert not should_compile(default, PRESETS["L"], card) and "eager mode" in capsys.readouterr().out
+    monkeypatch.setattr("nanovicis.flags.compiler_fault", lambda _: None)
+    assert [name for name, config in PRESETS.items() if should_compile(default, config, card)] == ["B", "L"]
+
+
+def test_a_dataset_is_added_as_the_docs_say(common):
+    lines = re.search(r"```python\n(class Pets.*?)```", (ROOT / "docs/changing.md").read_text("utf-8"), re.S)[1]
+    exec(lines, names := dict(vars(data)))
+    Path("pets").mkdir()
+    for path in write_photos(Path("photos"), ["cat_tabby", "cat_manx", "dog_pug", "dog_husky"], 10).glob("*/*"):
+        path.rename(f"pets/{path.parent.name}_{path.name}")
+    with mock.patch.dict(DATASETS, pets=names["Pets"]):
+        script("train.py", *common, "--dataset", "pets", "--data", "pets", "--latent-channels", 8)
+        assert scores("runs/pets/ckpt.pt")["title"].startswith("8 held-out photos, 3 concepts")
 
 
 @pytest.mark.parametrize("fault", ["disk", "loss", "memory"])
@@ -137,16 +245,19 @@ def test_a_failing_run_says_why_and_keeps_its_checkpoint(tiny, tiny_run, monkeyp
 
 def test_a_run_is_not_overwritten_or_resumed_with_other_settings(tiny, tiny_run):
     assert "--resume" in refusal("train.py", *tiny, "--out", tiny_run)
-    assert "--lr 0.003 (not 0.1)" in refusal("train.py", *tiny, "--out", tiny_run, "--resume", "--lr", 0.1)
-    other = write_photos(Path("other"), count=7)
-    assert "not the resumed run's" in refusal("train.py", *tiny, "--out", tiny_run, "--resume", "--data", other)
+    assert "--pairs 2 (not 3)" in refusal("train.py", *tiny, "--out", tiny_run, "--resume", "--pairs", 3)
+    assert "--width 32 (not 64)" in refusal("train.py", *tiny, "--init", tiny_run / "ckpt.pt", "--width", 64)
+    other = write_photos(Path("other"), count=5)
+    assert "lacks 1 of the photos of animal/cat" in refusal(
+        "train.py", *tiny, "--out", tiny_run, "--resume", "--data", other
+    )
 
 
 def test_hopeless_data_is_explained(tiny):
     assert "missing is not a folder" in refusal("train.py", *tiny, "--data", "missing")
     assert "make_shapes" in refusal("train.py", "--dataset", "toy")
     assert "--dataset folder" in refusal("train.py", "--data", write_photos(Path("mine")))
-    assert "animal/cat" in refusal("train.py", *tiny, "--data", write_photos(Path("flat"), ["a", "b", "c"]))
+    assert "group_classes.py" in refusal("train.py", *tiny, "--data", write_photos(Path("flat"), ["a", "b", "c"]))
     (write_photos(Path("photos")) / "animal/fox").mkdir()
     assert "animal/fox is empty" in refusal("train.py", *tiny, "--data", "photos")
     assert "make it above zero" in refusal("train.py", *tiny, "--sets", 0)
@@ -162,15 +273,6 @@ def test_unreadable_files_and_small_classes_are_reported_once_and_left_out(home,
     assert output.count("broken.jpg") == 1 and output.count("animal/yeti") == 1 and steps_done("run") == 6
 
 
-def test_a_checkpoint_cannot_run_code():
-    class Trap:
-        def __reduce__(self):
-            return Path.touch, (Path("ran"),)
-
-    torch.save({"format": 1, "kind": "VICIS", "config": Trap()}, "trap.pt")
-    assert "trap.pt is damaged" in refusal("eval.py", "--ckpt", "trap.pt") and not Path("ran").exists()
-
-
 def test_an_export_is_small_private_and_fine_tunes(home, tiny_run):
     script("export.py", "--ckpt", tiny_run / "ckpt.pt", "--out", "small.pt")
     assert Path("small.pt").stat().st_size < 0.6 * (tiny_run / "ckpt.pt").stat().st_size
@@ -183,90 +285,6 @@ def test_an_export_is_small_private_and_fine_tunes(home, tiny_run):
     assert "a" in load("run/ckpt.pt")["tree"]
 
 
-@pytest.mark.parametrize("run", ["toy_run", "tiny_run"])
-def test_sampling_is_seeded_takes_any_size_and_spares_other_files(home, request, run):
-    photos = home / "my photos/val/animal"
-    flags = ["--ckpt", request.getfixturevalue(run) / "ckpt.pt", "--context", photos / "dog", "--samples", 2]
-    flags += ["--query", photos / "cat/0.png"]
-    for out, seed in ("a", 0), ("b", 1), ("b", 0), ("c", 1):
-        script("sample.py", *flags, "--out", out, "--seed", seed)
-    assert Path("a/1.png").read_bytes() == Path("b/1.png").read_bytes() != Path("c/1.png").read_bytes()
-    script("sample.py", *flags, "--out", "a", "--samples", 1)
-    assert sorted(os.listdir("a")) == ["0.png", "grid.png"]
-    assert "would overwrite" in refusal("sample.py", *flags, "--out", write_photos(Path(), ["mine"]) / "mine")
-
-
-def test_retrieval_returns_photos_of_the_gallery_but_never_an_input(home, retrieval_run):
-    photos = home / "my photos/val"
-    flags = [
-        "--ckpt",
-        retrieval_run / "ckpt.pt",
-        "--context",
-        photos / "animal/dog",
-        "--query",
-        photos / "animal/cat/0.png",
-    ]
-    assert "--gallery" in refusal("sample.py", *flags)
-    Path("gallery").mkdir()
-    shutil.copy(photos / "animal/cat/0.png", "gallery/copy of the query.png")
-    Image.new("RGB", (9, 9), "red").save("gallery/red.png")
-    script("sample.py", *flags, "--gallery", "gallery")
-    assert {Image.open(f"samples/{i}.png").getpixel((4, 4)) for i in range(8)} == {(255, 0, 0)}
-
-
-def test_retrieval_prefers_a_close_second_to_a_repeat_but_not_a_far_one():
-    features = torch.tensor([[1.0, 0], [1, 0.1], [0, 1]])
-    images = SimpleNamespace(rows=np.arange(3), features=features)
-    gallery = Gallery(images, SimpleNamespace(autoencoder=torch.nn.Identity()))
-    assert gallery.nearest(features[[0] * 4], [[]] * 4) == [0, 0, 0, 0]
-    assert gallery.nearest(features[[0] * 4], [[]] * 4, repeat_cost=0.2) == [0, 1, 0, 1]
-
-
-def test_the_context_steers_retrieval_and_two_ranks_score_as_one(home, retrieval_run):
-    flags = ["--ckpt", retrieval_run / "ckpt.pt", "--cache", home / "cache", "--episodes", 30, "--device", "cpu"]
-    script("eval.py", *flags, "--json", "one.json")
-    finish(start(*torchrun("--nproc_per_node=2"), ROOT / "eval.py", *flags, "--json", "two.json"))
-    one, two = (json.loads(Path(name).read_text())["rows"] for name in ("one.json", "two.json"))
-    assert one == two
-    assert one["VICIS, retrieval"]["per_concept"] > one["random query"]["per_concept"] + 30
-    assert one["VICIS, retrieval"]["per_concept"] > one["wrong context"]["per_concept"] + 15
-
-
-def test_the_smallest_classes_leave_retrieval_a_right_answer(home, retrieval_run):
-    write_photos(Path("few/val"), count=2, seed=3)
-    script("eval.py", "--ckpt", retrieval_run / "ckpt.pt", "--data", "few", "--json", "out.json")
-    rows = json.loads(Path("out.json").read_text())["rows"]
-    assert rows["raw DINOv2 neighbours"]["per_concept"] == 100  # the stand-in classes lie far apart
-
-
-def test_every_option_of_the_papers_tables_reaches_the_episodes(home, tiny_run, capsys):
-    other = write_photos(Path("sketches"), count=2, seed=2)
-    flags = ["--ckpt", tiny_run / "ckpt.pt", "--set-size", 3, "--noise", 1, "--subtree", "animal"]
-    script("eval.py", *flags, "--context-data", other, "--query-data", other)
-    output = capsys.readouterr().out
-    assert "2 concepts, 5 tasks x 2 episodes, sets of 3 with 1 random" in output
-    assert "names the class of 100.0% of the real queries" in output
-
-
-def test_predictions_are_scored_from_the_command_line():
-    Path("tree.json").write_text('{"animal": ["cat", "dog"]}')
-    Path("p.csv").write_text("concept,query,predicted\nanimal,cat,cat\nanimal,dog,dog\nanimal,dog,\n")
-    script("eval.py", "--predictions", "p.csv", "--hierarchy", "tree.json", "--json", "out.json")
-    assert json.loads(Path("out.json").read_text())["per_concept"] == 75
-
-
-def test_the_notebook_lines_of_the_readme(home, toy_run):
-    Path("runs").mkdir()
-    Path("runs/toy").symlink_to(toy_run)
-    Path("data").mkdir()
-    Path("data/toy").symlink_to(home / "toy")
-    lines, names = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1], {}
-    exec(lines, names)
-    assert [picture.size for picture in names["pictures"]] == [(36, 36)] * 8
-    assert names["coordinates"].shape == (1, 8)
-    assert (names["vicis"].coordinates(names["context"], names["query"]) == names["coordinates"]).all()
-
-
 def test_help_explains_every_flag_with_its_default():
-    for action in train.training_flags("")._actions[1:]:
+    for action in training_flags("", DATASETS)._actions[1:]:
         assert action.default is not None or "(" in action.help, action.dest

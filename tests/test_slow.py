@@ -2,32 +2,37 @@
 
 python -m pytest -m slow
 
-NANOVICIS_PHOTOS may name a folder of real photos for the comparisons with transformers and diffusers, and
-NANOVICIS_CASES a folder with the authors' hierarchy.json and with metric_cases/ that their code has scored.
+Each of these may name a folder; a test that needs one is skipped without it.
+NANOVICIS_PHOTOS    real photos, for the comparisons with transformers and diffusers
+NANOVICIS_CASES     the authors' hierarchy.json, and metric_cases/ that their code has scored
+NANOVICIS_RELEASED  a model.pt of stand-in weights, and case/ with what the authors' code computes from them
 """
 
 import json
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from helpers import ROOT, finish, script, start, write_photos
+from helpers import ROOT, finish, script, start, torchrun, write_photos
+from PIL import Image
 
-from experiments.bench import RandomFrozen, random_batch
+from experiments.bench import random_batch, random_frozen
 from model import PRESETS, VICIS
 from nanovicis import hierarchy
 from nanovicis.checkpoint import load
 from nanovicis.folders import list_images
 from nanovicis.images import read_images
 from nanovicis.pretrained import VAE, Classifier, DINOv2
+from nanovicis.splits import training
+from sample import Sampler
 from train import make_objective, make_optimizers, train_step
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
-CASES = os.environ.get("NANOVICIS_CASES")
+CASES, RELEASED = os.environ.get("NANOVICIS_CASES"), os.environ.get("NANOVICIS_RELEASED")
 
 
 def photos(size):
@@ -44,7 +49,7 @@ def assert_agree(ours, theirs):
 def test_dinov2_agrees_with_transformers(name, size):
     from transformers import AutoModel
 
-    ours, pictures = DINOv2(source := f"facebook/dinov2-with-registers-{name}", size), photos(size)
+    ours, pictures = DINOv2.load(source := f"facebook/dinov2-with-registers-{name}", size), photos(size)
     with torch.no_grad():
         tokens = AutoModel.from_pretrained(source)((pictures - ours.mean) / ours.std).last_hidden_state
     assert_agree(ours(pictures), torch.cat([tokens[:, :1], tokens[:, 5:]], dim=1))
@@ -70,9 +75,9 @@ def test_the_classifier_agrees_with_transformers():
 
 
 def test_downloaded_weights_load_offline(monkeypatch):
-    DINOv2(source := PRESETS["tiny"].encoder, 112)
+    DINOv2.load(source := PRESETS["tiny"].encoder, 112)
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("the network was asked"))
-    assert DINOv2(source, 112).encode(photos(112)).shape == (2, 384)
+    assert DINOv2.load(source, 112)(photos(112)).shape == (2, 65, 384)
 
 
 def test_wordnet_gives_the_tree_and_places_unseen_classes():
@@ -118,15 +123,15 @@ def test_predictions_score_as_the_authors_code_does(case):
 def test_the_papers_preset_completes_a_step():
     config = replace(PRESETS["L"], sets=1, pairs=2)
     model, batch = VICIS(config), random_batch(config, 1, 2, cached=True)
-    objective = make_objective(model, RandomFrozen(config, CPU), False, True)
-    loss = train_step(objective, make_optimizers(model, config), [batch], 1, CPU)
+    objective = make_objective(model, random_frozen(config, CPU), False, True)
+    loss = train_step(objective, make_optimizers(model, config), [(1, batch)], 1.0)
     assert loss.item() == pytest.approx(2, rel=0.1) and model.generator.out.weight.any()
 
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_step_compiles_to_one_graph_for_each_set_size(monkeypatch, recompute):
     small = {"encoder_size": 28, "feature_dim": 64, "width": 64, "depth": 1, "set_width": 64, "set_depth": 1}
-    config, graphs = replace(PRESETS["L"], **small, latent_size=4, pairs=2), []
+    config, graphs = replace(PRESETS["L"], **small, image_size=32, latent_size=4, pairs=2), []
 
     def backend(graph, _):
         graphs.append(graph)
@@ -135,22 +140,48 @@ def test_the_step_compiles_to_one_graph_for_each_set_size(monkeypatch, recompute
     torch._dynamo.reset()
     original = torch.compile
     monkeypatch.setattr(torch, "compile", lambda *a, **k: original(*a, **k, backend=backend, fullgraph=True))
-    objective = make_objective(model := VICIS(config), RandomFrozen(config, CPU), True, recompute)
+    objective = make_objective(model := VICIS(config), random_frozen(config, CPU), True, recompute)
     optimizers = make_optimizers(model, config)
     for size in [2, 3, 4, 5, 6] * 2:
-        train_step(objective, optimizers, [random_batch(config, 2, size, cached=True)], 2, CPU)
+        train_step(objective, optimizers, [(1, random_batch(config, 2, size, cached=True))], 1.0)
     assert len(graphs) == 5
 
 
-def test_the_benchmark_reports_its_gains_apart():
-    script("experiments/bench.py", "--model", "toy", "--seconds", 1, "--json", "out.json")
-    figures = json.loads(Path("out.json").read_text())
-    assert figures["speedup"] == pytest.approx(figures["gain_from_caching"] * figures["gain_from_tuning"])
+@pytest.mark.skipif(not RELEASED, reason="NANOVICIS_RELEASED is not set")
+def test_the_published_networks_compute_what_the_authors_code_does():
+    ckpt, case = Path(RELEASED, "model.pt"), Path(RELEASED, "case")
+    context, query, expected = sorted(case.glob("context_*.png")), case / "query.png", np.load(case / "expected.npz")
+    sampler, pixels = Sampler.load(ckpt, device="cpu", flow_steps=2), read_images([query], 256)
+    seen, tokens, noise = sampler.frozen.encoder(pixels)[0], sampler.tokens(context), sampler.noise(1, 0)
+    condition = sampler.conditions(tokens, seen[:1], 1)
+    ours = {
+        "query_cls": seen[0],
+        "query_patches_first_row": seen[1:17],
+        "query_latent": sampler.frozen.autoencoder.encode(pixels)[0],
+        "directions": sampler.model.directions(tokens)[0],
+        "coordinates": sampler.locate(tokens, seen[:1])[0],
+        "noise": noise[0],
+        "first_velocity": -sampler.model.generator(noise, torch.zeros(1), condition)[0],
+        "latent": sampler.flow(condition, noise, 3)[0],
+    }
+    del sampler
+    ours["directions_commonality"] = Sampler.load(ckpt, device="cpu", commonality=True).model.directions(tokens)[0]
+    for name in expected:
+        assert_agree(ours[name], torch.from_numpy(expected[name]))
+    flags = ["--ckpt", ckpt, "--context", *context, "--query", query, "--device", "cpu"]
+    script("sample.py", *flags, "--flow-steps", 2, "--guidance", 3, "--seed", 0, "--samples", 1)
+    np.testing.assert_allclose(
+        *(np.asarray(Image.open(p), int) for p in ("samples/0.png", case / "sample.png")), atol=2
+    )
 
 
-def test_the_default_toy_run_learns_all_four_attributes():
-    script("toy/make_shapes.py")
-    output = finish(start(ROOT / "train.py", "--dataset", "toy"))
-    for name in "shape", "size", "position", "colour":
-        assert float(re.search(rf"^  {name} +([\d.]+)", output, re.M)[1]) >= 95
-    assert float(re.search(r"one concept, wrong context +([\d.]+)", output)[1]) < 25
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_inductor_follows_eager_mode_and_its_checkpoint_samples_without_it(home, paper, ranks):
+    flags = [*paper, "--max-set-size", 2, "--sets", 4, "--steps", 20, "--lr", 1e-3]
+    script("train.py", *flags, "--out", "eager")
+    launch = torchrun(f"--nproc_per_node={ranks}") if ranks > 1 else []
+    finish(start(*launch, ROOT / "train.py", *flags, "--compile", "--out", "compiled"))
+    assert_agree(training("compiled")["losses"], training("eager")["losses"])
+    inputs = home / "my photos/train/animal/cat", home / "my photos/val/vehicle/bus/0.png"
+    ours, eager = (np.stack(Sampler.load(f"{run}/ckpt.pt").generate(*inputs)) for run in ("compiled", "eager"))
+    np.testing.assert_allclose(ours.astype(int), eager, atol=2)

@@ -1,74 +1,97 @@
-"""A small variational autoencoder that stands in for both DINOv2 and the SD VAE on the toy.
+"""A small variational autoencoder, of model.py's own ViT and blocks, that is both DINOv2 and the VAE on the toy.
 
-It is fitted first, on pixels alone, and then frozen. Trained end to end on pixels instead, a small VICIS
-keeps one attribute whatever the context says; the KL term here gives all four a similar weight.
+It is fitted first, on pixels alone, and then frozen; it knows nothing of attributes. Trained end to end on pixels
+instead, a small VICIS keeps one attribute whatever the context says.
 """
-
-import hashlib
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import trange
 
-from model import mlp
-from toy.make_shapes import CELL
+from model import Block, ViT, zero_linear
+from nanovicis.networks import Network, to_bytes
+from nanovicis.optim import Muon, descend, schedule
+from nanovicis.runtime import progress
 
-PARTS = [9, 3, CELL**2]  # a picture is cells x channels x pixels of a cell
-KL_WEIGHT = 0.001
-
-
-def to_cells(images: Tensor) -> Tensor:
-    """uint8 pictures (B, 3, 36, 36) -> (B, 9 cells, 3 channels, 144 pixels), from 0 to 1."""
-    return F.pixel_unshuffle(images, CELL).flatten(2).mT.unflatten(2, (3, -1)) / 255
+PATCH, WIDTH, DEPTH, HEADS = 12, 64, 2, 4
+BATCH, KL_WEIGHT = 64, 0.001
+REACH = 2  # pixels by which an input may be off, and still be restored to its place
+FAMILIAR = 0.5  # the `relative_error` up to which a picture counts as restored
 
 
-class Autoencoder(nn.Module):
-    """Reads a picture along each of its three axes, and draws one as the product of a part for each axis."""
+def ground(pixels: Tensor) -> Tensor:
+    """Each picture's median colour (B, 3, 1, 1)."""
+    return pixels[..., ::5, ::5].flatten(2).median(2).values[..., None, None]
 
-    size = 3 * CELL
 
-    def __init__(self, channels: int, width: int = 128):
-        super().__init__()
-        self.encoder = nn.Sequential(nn.Linear(sum(PARTS), width), nn.GELU(), mlp(width, width, 2 * channels))
-        self.decoder = nn.Sequential(nn.Linear(channels, width), nn.GELU(), mlp(width, width, sum(PARTS)))
+def all_moves(pixels: Tensor) -> Tensor:
+    """Pictures (B, 3, H, W) under each move of up to REACH pixels (B, 3, y, x, H, W), less their ground."""
+    side = pixels.shape[-1]
+    return F.pad(pixels - ground(pixels), [REACH] * 4).unfold(2, side, 1).unfold(3, side, 1)
 
-    @property
-    def stamp(self) -> str:
-        weights = nn.utils.parameters_to_vector(self.parameters())
-        return hashlib.sha256(weights.numpy(force=True).tobytes()).hexdigest()
 
-    def posterior(self, cells: Tensor) -> tuple[Tensor, ...]:
-        """The mean and the log-variance of each picture's latent."""
-        where = F.normalize(cells.sum((2, 3)), dim=1)
-        outline = F.normalize(cells.sum((1, 2)), p=torch.inf, dim=1)
-        return self.encoder(torch.cat([4 * where, 4 * cells.amax((1, 3)), outline], dim=1)).chunk(2, dim=1)
+def moved(pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """Each picture under a random move. Its ground fills the edge."""
+    y, x = torch.randint(2 * REACH + 1, (2, len(pixels)), generator=generator)
+    return all_moves(pixels)[torch.arange(len(pixels)), :, y, x] + ground(pixels)
+
+
+def relative_error(painted: Tensor, pixels: Tensor) -> Tensor:
+    """The squared error over each picture's own variance, so that a small, dim object counts like a large one."""
+    return (painted - pixels).square().mean((1, 2, 3)) / pixels.var((2, 3)).mean(1).clamp(min=1e-4)
+
+
+class Autoencoder(Network):
+    def __init__(self, size: int, channels: int, fit_steps: int):
+        super().__init__(size, (channels, 1, 1))
+        if size % PATCH:
+            raise ValueError(f"The toy's autoencoder has patches of {PATCH} px: make --image-size a multiple of that.")
+        self.side, self.fit_steps = size // PATCH, fit_steps
+        self.vit = ViT(size, PATCH, WIDTH, DEPTH, HEADS, registers=0, eps=1e-6)
+        nn.init.normal_(self.vit.position, std=0.5)
+        self.narrow, self.widen = nn.Linear(WIDTH, 2 * channels), nn.Linear(channels, WIDTH)
+        self.position = nn.Parameter(0.5 * torch.randn(self.side**2, WIDTH))
+        self.blocks = nn.Sequential(*(Block(WIDTH, HEADS) for _ in range(DEPTH)))
+        self.out = nn.Sequential(nn.LayerNorm(WIDTH), zero_linear(WIDTH, 3 * PATCH**2))
+
+    def posterior(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the log-variance of each picture's latent. Pixels run from 0 to 1."""
+        mean, log_variance = self.narrow(self.vit(4 * pixels - 0.5)[:, 0]).chunk(2, dim=1)
+        return mean, log_variance - 4  # little noise at first, so that the decoder learns to listen
 
     def paint(self, latents: Tensor) -> Tensor:
-        where, tint, outline = self.decoder(latents).split(PARTS, dim=1)
-        return torch.einsum("bw,bc,bp->bwcp", where.softmax(1), tint + 0.5, outline.sigmoid())
-
-    def encode(self, images: Tensor) -> Tensor:
-        return self.posterior(to_cells(images))[0]
+        patches = self.out(self.blocks(self.widen(latents)[:, None] + self.position))
+        return F.pixel_shuffle(patches.mT.unflatten(2, (self.side, self.side)), PATCH) / 4
 
     def forward(self, images: Tensor) -> Tensor:
         """As an encoder, it gives one token a picture (B, 1, D)."""
-        return self.encode(images)[:, None]
+        return self.posterior(images / 255)[0][:, None]
+
+    def encode(self, images: Tensor) -> Tensor:
+        return self(images).view(-1, *self.shape)
 
     def decode(self, latents: Tensor) -> Tensor:
-        pixels = F.pixel_shuffle(self.paint(latents.flatten(1)).flatten(2).mT.unflatten(2, (3, 3)), CELL)
-        return (255 * pixels).round().clamp(0, 255).byte()
+        return to_bytes(self.paint(latents.flatten(1)))
 
-    def fit(self, images: Tensor, steps: int) -> None:
-        cells = to_cells(images).contiguous()
-        optimizer = torch.optim.Adam(self.parameters(), betas=(0.9, 0.99), fused=True)
-        for step in trange(steps, desc="fitting the autoencoder", leave=False, disable=None):
-            optimizer.param_groups[0]["lr"] = 3e-3 * min((step + 1) / 30, 1, 2 * (1 - step / steps))
-            batch = cells[torch.randint(len(cells), (128,))]
-            mean, log_variance = self.posterior(batch)
+    def restores(self, images: Tensor) -> list[bool]:
+        """Whether each picture comes back as it was, give or take a small move."""
+        pixels, restored = images / 255, self.decode(self.encode(images)) / 255
+        candidates = all_moves(restored).flatten(2, 3) + ground(restored)[:, :, None]
+        errors = torch.stack([relative_error(candidate, pixels) for candidate in candidates.unbind(2)])
+        return (errors.amin(0) < FAMILIAR).tolist()
+
+    def fit(self, images: Tensor) -> None:
+        hidden = [p for name, p in self.named_parameters() if "blocks" in name and p.ndim == 2]
+        rest = [p for name, p in self.named_parameters() if "blocks" not in name or p.ndim != 2]
+        optimizers = [torch.optim.Adam(rest, 3e-3, betas=(0.9, 0.99), fused=True), Muon(hidden, 0.01)]
+        self.requires_grad_()
+        for step in progress(range(self.fit_steps), desc="fitting the autoencoder", leave=False):
+            pixels = images[torch.randint(len(images), (BATCH,))] / 255
+            some, others = pixels.tensor_split([BATCH * 3 // 4])
+            mean, log_variance = self.posterior(torch.cat([moved(some), others]))  # the target stays put
             painted = self.paint(mean + (log_variance / 2).exp() * torch.randn_like(mean))
-            error = (painted - batch).square().sum((1, 2, 3)) / batch.square().sum((1, 2, 3)).clamp(min=1)
             kl = (mean**2 + log_variance.exp() - 1 - log_variance).sum(1) / 2
-            optimizer.zero_grad()
-            (error + KL_WEIGHT * kl).mean().backward()
-            optimizer.step()
+            kl_weight = KL_WEIGHT * min(1, 2 * step / self.fit_steps)  # all at once, it would silence the latent
+            (relative_error(painted, pixels) + kl_weight * kl).mean().backward()
+            descend(self, optimizers, schedule(step, self.fit_steps, warmup=30, decay=0.5))
+        self.requires_grad_(False)

@@ -1,20 +1,23 @@
-"""Sec. 4.1: a toy set agrees on one or two attributes; a query and its target agree on the same ones."""
+"""Sec. 4.1: a toy set agrees on one to three attributes; a query and its target agree on the same ones."""
 
 import itertools
 import random
-from collections.abc import Iterable
+from collections import defaultdict
+from itertools import chain
 from operator import itemgetter
-from pathlib import Path
 
-from toy.make_shapes import ATTRIBUTES, LABELS, filename
+import numpy as np
+
+from toy.make_shapes import ATTRIBUTES, LABELS, Label, draw, values_of
 
 Concept = tuple[int, ...]  # the attributes that are shared
-ONE: list[Concept] = [(a,) for a in range(4)]
-TWO: list[Concept] = list(itertools.combinations(range(4), 2))
+# By how many attributes they share. One attribute at least must be left to vary.
+CONCEPTS = {n: list(itertools.combinations(range(len(ATTRIBUTES)), n)) for n in (1, 2, 3) if n < len(ATTRIBUTES)}
+SHARES = [0.4, 0.4, 0.2][: len(CONCEPTS)]  # of training's sets
 
 
-def is_held_out(label: tuple[int, ...]) -> bool:
-    """A fixed tenth of the pictures, spread evenly over every attribute, that no training ever sees."""
+def is_held_out(label: Label) -> bool:
+    """A fixed tenth of the pictures, spread over every attribute, that no training ever sees."""
     return sum(label) % 10 == 0
 
 
@@ -23,34 +26,32 @@ def title(concept: Concept) -> str:
 
 
 class ToyEpisodes:
-    def __init__(self, folder: Path, paths: Iterable[Path]):
-        """Rows are places in `paths`."""
-        rows = {path: row for row, path in enumerate(paths)}
-        if missing := [name for label in LABELS if (name := folder / filename(*label)) not in rows]:
-            raise ValueError(f"{missing[0]} is missing: run toy/make_shapes.py, or for photos pass --dataset folder.")
-        self.labels = {rows[folder / filename(*label)]: label for label in LABELS}
-        self.training = [row for row, label in self.labels.items() if not is_held_out(label)]
-        self.held_out = [row for row, label in self.labels.items() if is_held_out(label)]
-        self.alike: dict[Concept, dict[int, list[int]]] = {}  # concept -> row -> training rows with the row's value
-        for concept in ONE + TWO:
-            value, groups = itemgetter(*concept), dict[object, list[int]]()
+    """A row is a place in LABELS. Contexts and targets are training pictures, whatever the `queries` are."""
+
+    def __init__(self, queries: list[int]):
+        self.queries = queries
+        self.training = [row for row, label in enumerate(LABELS) if not is_held_out(label)]
+        self.alike: dict[Concept, list[list[int]]] = {}  # concept -> row -> training rows with the row's value
+        for concept in chain(*CONCEPTS.values()):
+            value, groups = itemgetter(*concept), defaultdict[object, list[int]](list)
             for row in self.training:
-                groups.setdefault(value(self.labels[row]), []).append(row)
-            self.alike[concept] = {row: groups[value(label)] for row, label in self.labels.items()}
+                groups[value(LABELS[row])].append(row)
+            self.alike[concept] = [groups[value(label)] for label in LABELS]
 
     def context(self, rng: random.Random, concept: Concept, size: int) -> list[int]:
-        """Training pictures that agree on `concept` and, so that the set means one thing, on nothing else."""
+        """Pictures that agree on `concept` and, so that the set means one thing, on nothing else."""
         while True:
-            rows = rng.sample(self.alike[concept][rng.choice(self.training)], size)
-            attributes = zip(*(self.labels[row] for row in rows), strict=True)
+            group = self.alike[concept][rng.choice(self.training)]
+            rows = rng.sample(group, min(size, len(group)))
+            attributes = zip(*(LABELS[row] for row in rows), strict=True)
             if sum(len(set(values)) == 1 for values in attributes) == len(concept):
-                return rows
+                return rows + rng.choices(rows, k=size - len(rows))  # there are only five shapes to vary, say
 
     def draw(self, rng: random.Random, size: int, pairs: int) -> tuple[list[int], list[int], list[int]]:
-        concept = rng.choice(rng.choice([ONE, TWO]))
+        concept = rng.choice(rng.choices(list(CONCEPTS.values()), SHARES)[0])
         context, queries, targets = self.context(rng, concept, size), list[int](), []
         while len(queries) < pairs:
-            query = rng.choice(self.training)
+            query = rng.choice(self.queries)
             target = rng.choice(self.alike[concept][query])
             if query != target and query not in context and target not in context:
                 queries.append(query)
@@ -58,6 +59,6 @@ class ToyEpisodes:
         return context, queries, targets
 
     def showcase(self, rng: random.Random, size: int) -> list[tuple[str, list[int], int]]:
-        """One large, held-out query under each attribute."""
-        query = rng.choice([row for row in self.held_out if self.labels[row][1] == 6])
-        return [(title(concept), self.context(rng, concept, size), query) for concept in ONE]
+        """One query, which is easy to see, under each attribute."""
+        query = max(rng.choices(self.queries, k=20), key=lambda row: np.std(np.asarray(draw(**values_of(LABELS[row])))))
+        return [(title(concept), self.context(rng, concept, size), query) for concept in CONCEPTS[1]]

@@ -1,0 +1,152 @@
+"""sample.py and the Python API."""
+
+import math
+import os
+import re
+import shutil
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, nearest_class, refusal, script, write_photos
+from PIL import Image, ImageChops, ImageOps
+from torch import nn
+
+from nanovicis.images import read_image
+from sample import Gallery, Sampler
+
+
+@pytest.mark.parametrize("run", ["toy_run", "tiny_run"])
+def test_sampling_is_seeded_takes_any_size_and_spares_other_files(home, request, run):
+    photos = home / "my photos/val/animal"
+    flags = ["--ckpt", request.getfixturevalue(run) / "ckpt.pt", "--context", photos / "dog", "--samples", 2]
+    flags += ["--query", photos / "cat/0.png"]
+    for out, seed in ("a", 0), ("b", 1), ("b", 0), ("c", 1):
+        script("sample.py", *flags, "--out", out, "--seed", seed)
+    assert Path("a/1.png").read_bytes() == Path("b/1.png").read_bytes() != Path("c/1.png").read_bytes()
+    script("sample.py", *flags, "--out", "a", "--samples", 1)
+    assert sorted(os.listdir("a")) == ["0.png", "grid.png"]
+    assert "would overwrite" in refusal("sample.py", *flags, "--out", write_photos(Path(), ["mine"]) / "mine")
+
+
+def test_retrieval_returns_photos_of_the_gallery_but_never_an_input(home, retrieval_run):
+    photos = home / "my photos/val"
+    flags = [
+        "--ckpt",
+        retrieval_run / "ckpt.pt",
+        "--context",
+        photos / "animal/dog",
+        "--query",
+        photos / "animal/cat/0.png",
+    ]
+    assert "--gallery" in refusal("sample.py", *flags)
+    Path("gallery").mkdir()
+    shutil.copy(photos / "animal/cat/0.png", "gallery/copy of the query.png")
+    Image.new("RGB", (9, 9), "red").save("gallery/red.png")
+    script("sample.py", *flags, "--gallery", "gallery")
+    assert {Image.open(f"samples/{i}.png").getpixel((4, 4)) for i in range(8)} == {(255, 0, 0)}
+
+
+def test_the_notebook_lines_of_the_readme(home, toy_run):
+    Path("runs").mkdir()
+    Path("runs/toy").symlink_to(toy_run)
+    Path("data").mkdir()
+    Path("data/toy").symlink_to(home / "toy")
+    lines, names = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1], {}
+    exec(lines, names)
+    assert [picture.size for picture in names["pictures"]] == [(36, 36)] * 8
+    assert names["coordinates"].shape == (1, 8)
+    assert (names["vicis"].coordinates(names["context"], names["query"]) == names["coordinates"]).all()
+
+
+def test_the_papers_architecture_keeps_what_the_set_asks_for(home, learned_run):
+    sampler, photos = Sampler.load(learned_run / "ckpt.pt"), home / "my photos/val"
+
+    def drawn(*context):
+        pictures = sampler.generate([photos / name / "1.png" for name in context], photos / "animal/dog/pug/0.png", 40)
+        return Counter(map(nearest_class, pictures))
+
+    assert drawn("animal/dog/husky", "animal/dog/pug")["animal/dog/pug"] >= 36
+    broad = drawn("animal/cat", "vehicle/bus")
+    assert broad["animal/dog/pug"] <= 24 and sum(n for name, n in broad.items() if name.startswith("animal")) >= 36
+
+
+def test_a_context_may_be_a_folder_and_an_array_is_explained(home, tiny_run):
+    sampler, folder = Sampler.load(tiny_run / "ckpt.pt"), home / "my photos/train/animal/cat"
+    query = folder / "0.png"
+    assert (sampler.coordinates(str(folder), query) == sampler.coordinates(sorted(folder.iterdir()), query)).all()
+    for context, picture in (folder, np.zeros((9, 9, 3), np.uint8)), (np.zeros((3, 9, 9, 3), np.uint8), query):
+        with pytest.raises(TypeError, match="a path or a PIL image"):
+            sampler.generate(context, picture)
+
+
+def test_no_linear_layer_meets_a_stride_of_zero(home, tiny_run):
+    """It aborts the process on MPS (pytorch#167154)."""
+    sampler, strides = Sampler.load(tiny_run / "ckpt.pt"), []
+    for layer in sampler.model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_pre_hook(lambda _, inputs: strides.extend(inputs[0].stride()))
+    sampler.generate(home / "my photos/train/animal/cat", home / "my photos/val/animal/cat/0.png")
+    assert min(strides) > 0
+
+
+@pytest.fixture
+def flags(home, tiny_run):
+    photos = home / "my photos/train/animal"
+    return ["--ckpt", tiny_run / "ckpt.pt", "--context", photos / "cat", "--query", photos / "dog/pug/0.png"]
+
+
+def test_a_sample_that_was_renamed_is_the_users(flags):
+    script("sample.py", *flags, "--samples", 3)
+    kept = Path("samples/2.png").rename("samples/42.png").read_bytes()
+    script("sample.py", *flags, "--samples", 1)
+    assert sorted(os.listdir("samples")) == ["0.png", "42.png", "grid.png"]
+    Path("samples/42.png").rename("samples/1.png")
+    assert (
+        "would overwrite samples/1.png" in refusal("sample.py", *flags) and Path("samples/1.png").read_bytes() == kept
+    )
+
+
+def test_guidance_that_is_no_number_is_refused(flags, tiny_run):
+    for command in ["sample.py", *flags], ["eval.py", *flags[:2]]:
+        with pytest.raises(SystemExit, match="2"):
+            script(*command, "--guidance", "nan")
+    with pytest.raises(ValueError, match="finite"):
+        Sampler.load(tiny_run / "ckpt.pt").generate(flags[3], flags[5], guidance=math.inf)
+    assert not Path("samples").exists()
+
+
+def test_the_toy_says_when_a_picture_is_nothing_like_its_own(home, toy_run, capsys):
+    context = [home / f"toy/square-6-{place}-{colour}.png" for place, colour in [(0, "white"), (4, "yellow")]]
+    ImageOps.invert(Image.open(context[0])).save("on white.png")
+    ImageChops.offset(Image.open(context[1]), 1, -2).save("moved.png")
+    script("sample.py", "--ckpt", toy_run / "ckpt.pt", "--context", *context, "moved.png", "--query", "on white.png")
+    assert "knows nothing like on white.png." in capsys.readouterr().out and Path("samples/7.png").exists()
+
+
+def test_retrieval_prefers_a_close_second_to_a_repeat_but_not_a_far_one():
+    latents = torch.tensor([[1.0, 0], [1, 0.1], [0, 1]])
+    gallery = Gallery(SimpleNamespace(rows=np.arange(3), latents=latents.__getitem__))
+    assert gallery.nearest(latents[[0] * 4], [[]] * 4) == [0, 0, 0, 0]
+    assert gallery.nearest(latents[[0] * 4], [[]] * 4, repeat_cost=0.2) == [0, 1, 0, 1]
+
+
+def test_retrieval_names_its_photos_and_reuses_the_features_of_training(home, retrieval_run, flags, capsys):
+    before = set((home / "cache").glob("DINOv2*/*"))
+    gallery = ["--gallery", home / "my photos", "--cache", home / "cache"]
+    script("sample.py", *flags, "--ckpt", retrieval_run / "ckpt.pt", *gallery)
+    named = re.findall(r"^(samples/\d.png) is (.*)$", capsys.readouterr().out, re.M)
+    assert len(named) == 8 and all(read_image(ours, 128).equal(read_image(theirs, 128)) for ours, theirs in named)
+    assert set((home / "cache").glob("DINOv2*/*")) == before
+
+
+@pytest.mark.parametrize("run", ["retrieval_run", "learned_run"])
+def test_ranking_puts_the_querys_instantiation_first(home, request, run):
+    sampler, photos = Sampler.load(request.getfixturevalue(run) / "ckpt.pt"), home / "my photos/val"
+    context = [photos / "animal/cat/1.png", photos / "vehicle/bus/1.png"]
+    paths, scores = zip(*sampler.rank(context, photos / "vehicle/bus/0.png", photos), strict=True)
+    assert len(paths) == 60 and list(scores) == sorted(scores, reverse=True)
+    assert paths[0] == photos / "vehicle/bus/0.png" and all("vehicle" in path.parts for path in paths[:24])

@@ -1,0 +1,81 @@
+"""One table defines the toy, and the scripts that make datasets."""
+
+import gzip
+import hashlib
+import shutil
+import socket
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import finish, refusal, start, toy_with_backgrounds
+from PIL import Image
+
+from model import PRESETS
+from nanovicis import hierarchy
+from nanovicis.checkpoint import load
+from nanovicis.flags import eval_flags
+from nanovicis.folders import list_split
+from toy import make_fashion
+from toy.episodes import is_held_out
+from toy.judge import clean_pictures
+from toy.make_shapes import LABELS
+from toy.score import score_toy
+
+
+def test_an_attribute_added_to_the_table_reaches_training_the_judge_and_the_score():
+    clone = toy_with_backgrounds(Path("clone"))
+    check = (
+        "from toy.judge import *; assert (judge(clean_pictures()[::7]) == LABELS[::7]).all() and len(LABELS[0]) == 5"
+    )
+    finish(start("-c", f"import sys; sys.path.insert(0, 'clone'); {check}"))
+    assert "Drew 9450 pictures" in finish(start(clone / "toy/make_shapes.py"))
+    finish(start(clone / "train.py", "--steps", 1, "--fit-steps", 1, "--no-final-score"))
+    assert len(load("runs/toy/ckpt.pt")["tree"]["background"]) == 3
+    assert "not trained on the attributes" in refusal("eval.py", "--ckpt", "runs/toy/ckpt.pt")
+
+
+def test_pictures_of_an_earlier_table_are_refused(home, toy):
+    stale = shutil.copytree(home / "toy", Path("stale"))
+    for path in stale.glob("*-teal.png"):
+        Image.open(path).rotate(90).save(path)
+    assert "is not what toy/make_shapes.py draws now" in refusal("train.py", *toy, "--data", stale)
+
+
+def test_the_score_of_a_model_that_copies_its_query(home, toy, monkeypatch):
+    monkeypatch.setattr("toy.score.QUERIES", 20)
+    rows = np.array([row for row, label in enumerate(LABELS) if is_held_out(label)])
+    images = SimpleNamespace(rows=rows, tokens=torch.tensor, features=lambda rows: clean_pictures()[list(rows)])
+    sampler = SimpleNamespace(config=PRESETS["toy"], decode=lambda x: x, frozen=SimpleNamespace(features=lambda x: x))
+    sampler.latents = lambda _, queries, samples, *__: queries.repeat_interleave(samples, dim=0)
+    table = score_toy(sampler, images, eval_flags("").parse_args([]), by_size=False).rows
+    assert (table["three concepts"]["accuracy"], table["three concepts"]["entropy"]) == (100, 0)
+    assert table["one concept, query off the grid"]["accuracy"] < 25  # a copy of a moved picture is no clean one
+    assert table["one concept, chance"]["accuracy"] == pytest.approx(13.85, abs=0.01)
+    assert (
+        table["two concepts, chance"]["accuracy"] == pytest.approx(1.87, abs=0.01) and "one concept, the paper" in table
+    )
+
+
+def test_fashion_is_downloaded_checked_and_sorted_into_its_tree(monkeypatch):
+    labels, sums = np.arange(30, dtype=np.uint8) % 10, {}
+    Path("source").mkdir()
+    for name in make_fashion.MD5:
+        contents = (
+            bytes(16) + np.repeat(20 * labels, 784).tobytes() if "images" in name else bytes(8) + labels.tobytes()
+        )
+        Path("source", name).write_bytes(gzip.compress(contents))
+        sums[name] = hashlib.md5(contents).hexdigest()
+    assert "is not the published file" in refusal("toy/make_fashion.py", "--source", "source")
+    monkeypatch.setattr(make_fashion, "MD5", sums)
+    monkeypatch.setattr(make_fashion, "URL", Path("source").resolve().as_uri())
+    monkeypatch.setattr(socket, "setdefaulttimeout", lambda _: None)
+    monkeypatch.setattr(sys, "argv", ["make_fashion.py", "--train", "2", "--val", "1"])
+    make_fashion.main()
+    files = list_split(Path("data/fashion"), "train", True)
+    assert len(files) == 20 and len(list_split(Path("data/fashion"), "val", True)) == 10
+    assert Image.open(files[files.classes["shoes/sneaker"][0]]).getpixel((3, 3)) == 20 * 7
+    assert len(hierarchy.from_folders(files.classes).children) == 4
