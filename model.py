@@ -82,6 +82,7 @@ class Config:
     final_score: bool = adjustable(False, "end the run with its score")
     cache_patches: bool = adjustable(False, "cache the context's patch tokens; else the encoder runs at every step")
     micro_sets: int = adjustable(5, "most sets on a device at once; 0 is all")
+    threads: int = adjustable(0, "CPU threads in training; 0 is one for each core")
     use_gpu: bool = adjustable(True, "let --device auto take a GPU")
     compile: bool = adjustable(True, "use torch.compile; as a preset's default, only on CUDA and if it works there")
 
@@ -101,7 +102,7 @@ PRESETS = {
         LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, fit_steps=3000, feature_dim=16,
         latent_channels=16, latent_size=1, patch_tokens=False, width=64, depth=3, head_dim=16,
         steps=4000, sets=48, pairs=12, max_set_size=7, lr=6e-3, muon_lr=0.02, time_shift=0.3,
-        guidance=2.0, eval_guidance=2.0, flow_steps=16, use_gpu=False),
+        guidance=2.0, eval_guidance=2.0, flow_steps=16, threads=1, use_gpu=False),
     "tiny": replace(
         LAPTOP, autoencoder="pixels", encoder_size=56, image_size=32, latent_channels=3, cache_patches=True,
         adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,

@@ -7,6 +7,7 @@ torchrun --nproc_per_node=8 train.py --dataset imagenet
 
 import argparse
 import math
+import os
 import random
 import sys
 from contextlib import nullcontext
@@ -15,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # before torch loads; threads that spin crawl on a busy laptop
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -213,6 +215,7 @@ def run_training(args: argparse.Namespace, kind: Any, source: type[Batches], dat
     resuming = "training" in stored
     preset, config = settings(args, stored, datasets[args.dataset].preset)
     device = pick_device(args.device, config.use_gpu)
+    torch.set_num_threads(config.threads or torch.get_num_threads())
     args.compile = should_compile(args, config, device)
     args.data = args.data or Path(stored["data"] if resuming else f"data/{args.dataset}")
     dataset = open_dataset(args, stored, datasets)

@@ -9,17 +9,20 @@ All three run the set learner once a set, and use bf16 on a GPU that has it.
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in train.py
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -105,9 +108,15 @@ def random_batch(config: Config, sets: int, size: int, cached: bool) -> Batch:
     }
 
 
+@contextmanager
+def shapes_only() -> Iterator[None]:
+    """Tensors have shapes and no data. Modules of such tensors cannot be moved, and need not be."""
+    with FakeTensorMode(), mock.patch.object(nn.Module, "to", lambda module, _: module):
+        yield
+
+
 def counted_flops(config: Config, size: int) -> float:
-    """Of a step, from tensors that have shapes and no data."""
-    with FakeTensorMode():
+    with shapes_only():
         frozen = random_frozen(config, torch.device("cpu"))
         return config.sets * set_flops(
             make_model(VICIS, config, {}), frozen, random_batch(config, 1, size, cached=True)
@@ -121,7 +130,7 @@ def count(config: Config, size: int, recompute: bool) -> dict[str, float]:
         kept[id(x.untyped_storage())] = x.untyped_storage()
         return x
 
-    with FakeTensorMode(), torch.autocast("cpu", torch.bfloat16), torch.autograd.graph.saved_tensors_hooks(keep, keep):
+    with shapes_only(), torch.autocast("cpu", torch.bfloat16), torch.autograd.graph.saved_tensors_hooks(keep, keep):
         frozen, model = random_frozen(config, torch.device("cpu")), make_model(VICIS, config, {})
         make_objective(model, frozen, False, recompute)(random_batch(config, config.micro_sets, size, cached=True))
     parameters, encoder = (sum(p.numel() for p in network.parameters()) for network in (model, frozen.encoder))
@@ -250,6 +259,7 @@ def main() -> None:
     micro_sets = min(args.micro_sets or config.micro_sets or sets, sets)
     config = replace(config, sets=sets, pairs=args.pairs or config.pairs, micro_sets=micro_sets)
 
+    torch.set_num_threads(config.threads or torch.get_num_threads())
     cuda = device.type == "cuda"
     name = torch.cuda.get_device_name(device) if cuda else f"{device}, {torch.get_num_threads()} threads"
     print(f"Preset {args.model}: {config.sets} sets of {args.set_size} x {config.pairs} pairs, on {name}", flush=True)

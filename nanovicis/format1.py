@@ -31,7 +31,7 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
         "compile": full,
     }
     if config["autoencoder"] == "toy":
-        config |= {"encoder": "toy-1", "autoencoder": "toy-1", "use_gpu": False}
+        config |= {"encoder": "toy-1", "autoencoder": "toy-1", "threads": 1, "use_gpu": False}
     if "training" in stored:
         header, *rows = stored["training"]["log"]
         stored["training"]["log"] = [f"{header},held_out_loss", *(f"{row}," for row in rows)]

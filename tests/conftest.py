@@ -1,6 +1,7 @@
 import shlex
 
 import pytest
+import torch
 from helpers import script, write_networks, write_photos
 
 SMALL = "--width 32 --depth 1 --set-width 32 --set-depth 1 --sets 5 --pairs 2 --steps 6 --warmup 2 --flow-steps 2"
@@ -18,6 +19,7 @@ def home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)  # as in the processes that the tests start, so that results compare exactly
 
 
 @pytest.fixture(scope="session")

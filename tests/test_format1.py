@@ -48,8 +48,9 @@ def test_it_resumes_the_same(home, toy, name):
     script(*TRAINERS.get(name, "train.py").split(), *flags, "--steps", 43, "--no-final-score")
     losses = training("run")["losses"]
     assert losses[:40].equal(torch.load(STORED / f"{name}.pt")["training"]["losses"])
-    tolerance = 0.25 if name == "toy" else 2e-3  # the toy goes on with sets that share up to three attributes
-    np.testing.assert_allclose(losses[40:], np.load(STORED / f"{name}.npz")["losses"], rtol=tolerance)
+    assert {int(state["step"]) for state in training("run")["optimizers"][0]["state"].values()} == {43}
+    if name != "toy":  # which goes on with other episodes: their sets share up to three attributes
+        np.testing.assert_allclose(losses[40:], np.load(STORED / f"{name}.npz")["losses"], rtol=2e-3)
     assert len({line.count(",") for line in Path("run/log.csv").read_text().splitlines()}) == 1
 
 

@@ -8,6 +8,7 @@ NANOVICIS_FASHION names the folder FASHION, which holds the four files of Fashio
 
 import os
 import re
+import subprocess
 import sys
 from functools import partial
 from itertools import chain
@@ -111,7 +112,8 @@ def fashion_figures(judge, ckpt, *flags):
 @pytest.mark.skipif(not FASHION, reason="NANOVICIS_FASHION is not set")
 def test_tiny_draws_fashion_and_the_set_decides():
     script("toy/make_fashion.py", "--source", FASHION)
-    script("train.py", "--dataset", "folder", "--data", "data/fashion", "--model", "tiny")
+    flags = ["--dataset", "folder", "--data", "data/fashion", "--model", "tiny"]
+    subprocess.run([sys.executable, ROOT / "train.py", *flags], check=True)
     print(figures := fashion_figures(fashion_judge(FASHION), "runs/folder/ckpt.pt"))
     assert figures["per_concept"] >= 83 and figures["kept under shoes"] >= 85 and figures[f"kept under {TOP}"] <= 45
     assert figures["drawn brightness"] == pytest.approx(figures["real brightness"], rel=0.1)

@@ -50,7 +50,7 @@ def test_a_drawing_model_beats_its_control_under_the_linear_judge(learned_run):
 
 
 def test_no_photo_votes_for_itself_when_the_judge_has_no_others():
-    features = torch.randn(40, 64, generator=torch.Generator().manual_seed(0))  # nothing to learn, and room to memorise
+    features = torch.randn(40, 300, generator=torch.Generator().manual_seed(0))  # nothing to learn, room to memorise
     frozen = SimpleNamespace(features=lambda _: features, encoder=SimpleNamespace(size=1))
     images = SimpleNamespace(classes={"a": np.arange(20), "b": np.arange(20, 40)}, features=features.__getitem__)
     images.files = SimpleNamespace(digests=np.arange(40))

@@ -63,7 +63,7 @@ def main() -> None:
     add = parser.add_argument
     add("--source", type=Path, help="a folder that holds the four .gz files (default: download them, 30 MB)")
     add("--out", type=Path, default="data/fashion", help="folder to write into (default: %(default)s)")
-    add("--train", type=int, default=600, help="training photos a class, of 6,000 (default: %(default)s)")
+    add("--train", type=int, default=1000, help="training photos a class, of 6,000 (default: %(default)s)")
     add("--val", type=int, default=100, help="test photos a class, of 1,000 (default: %(default)s)")
     args = parser.parse_args()
     if min(args.train, args.val) < 1:
