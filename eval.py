@@ -254,7 +254,8 @@ def open_model(args: argparse.Namespace, kind: Any = VICIS) -> tuple[Sampler, An
     stored = load(args.ckpt, kind.__name__)
     pick_device(args.device)  # joins the other ranks
     files = (dataset := open_dataset(args, stored)).files("val")
-    sampler = Sampler.of(stored, kind, args.device, args.cache, args.flow_steps, args.commonality)
+    how = {"flow_steps": args.flow_steps, "commonality": args.commonality}
+    sampler = Sampler.of(stored, kind, args.device, args.cache, **how)
     return sampler, dataset, Images(files, sampler.frozen, args.cache)
 
 

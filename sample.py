@@ -24,7 +24,7 @@ from nanovicis.flags import at_least, check, guidance_scale, model_flags
 from nanovicis.folders import list_images
 from nanovicis.images import Picture, read_images, sheet, to_pil
 from nanovicis.outputs import earlier_samples, save_picture
-from nanovicis.runtime import WORLD, autocast, counting_passes, pick_device, run, say
+from nanovicis.runtime import autocast, counting_passes, pick_device, run, say
 
 Context = Sequence[Picture] | str | Path  # pictures, or a folder of them
 
@@ -90,20 +90,9 @@ class Sampler:
         return sampler
 
     @classmethod
-    def of(
-        cls,
-        stored: Stored,
-        kind: Any,
-        device: str,
-        cache: str,
-        flow_steps: int | None = None,
-        commonality: bool = False,
-    ) -> "Sampler":
-        config = stored["config"]
-        config = replace(
-            config, flow_steps=flow_steps or config.flow_steps, commonality=commonality or config.commonality
-        )
-        check(replace(config, sets=WORLD))
+    def of(cls, stored: Stored, kind: Any, device: str, cache: str, **settings: Any) -> "Sampler":
+        """Each of the `settings` that is given replaces the checkpoint's."""
+        check(config := replace(stored["config"], **{name: value for name, value in settings.items() if value}))
         frozen = Frozen(config, pick_device(device, config.use_gpu), stored)
         return cls(make_model(kind, frozen.config, stored).requires_grad_(False).to(frozen.device), frozen, cache)
 

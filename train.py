@@ -12,7 +12,6 @@ import random
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +25,10 @@ from data import DATASETS, Batches, Frozen, Images, open_dataset
 from eval import score
 from model import VICIS, Batch, Config
 from nanovicis import splits
-from nanovicis.checkpoint import Stored, check_room, keep_finished, make_model, save
+from nanovicis.checkpoint import Stored, describe, make_model, make_room, save
 from nanovicis.flags import check_sizes, eval_flags, settings, should_compile, starting_point, training_flags
 from nanovicis.folders import Files
+from nanovicis.hierarchy import Tree
 from nanovicis.images import read_readable
 from nanovicis.meter import Meter
 from nanovicis.optim import Muon, descend, schedule
@@ -117,14 +117,13 @@ def held_out_loss(objective: Objective, batches: list[Batch]) -> float:
     return sum(gather(float(total))) / len(batches) if batches else math.nan
 
 
-def train(
-    sampler: Sampler, batches: Batches, held_out: Batches | None, args: argparse.Namespace, about: Stored
-) -> None:
+def train(sampler: Sampler, batches: Batches, unseen: Batches | None, args: argparse.Namespace, about: Stored) -> None:
     """Train any model with a `loss(batch)`. `about` is the rest of its checkpoint, with "training" for a resume."""
     model, frozen, config, device = sampler.model, sampler.frozen, sampler.config, sampler.frozen.device
-    ckpt, past = args.out / "ckpt.pt", about.pop("training", {})
+    ckpt, past = args.out / "ckpt.pt", about.pop("training")
     say(f"Training {sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters on {WORLD} x {device.type}.")
-    objective, optimizers = make_objective(model, frozen, args.compile, args.recompute), make_optimizers(model, config)
+    objective = make_objective(model, frozen, args.compile, args.recompute)
+    optimizers, meter = make_optimizers(model, config), Meter(model, frozen, args.out / "log.csv", past.get("log"))
     losses, start = torch.zeros(config.steps, device=device), 0  # on the device, so a step need not wait to read one
     if past:
         start = len(past["losses"])
@@ -132,22 +131,16 @@ def train(
         for optimizer in optimizers:
             optimizer.load_state_dict(past["optimizers"].pop(0))
         say(f"Resuming at step {start}.")
-    fixed = [held_out[step] for step in range(HELD_OUT_BATCHES)] if held_out else []
-    meter = Meter(model, frozen, args.out / "log.csv", past.get("log"))
 
-    def contents(done: int) -> Stored:
-        state = {
-            "optimizers": [o.state_dict() for o in optimizers],
-            "losses": losses[:done].clone(),
-            "log": meter.lines,
-        }
-        return {**about, "weights": model.state_dict(), "fitted": frozen.unpublished.state_dict(), "training": state}
+    def checkpoint(done: int) -> None:
+        weights = {"weights": model.state_dict(), "fitted": frozen.unpublished.state_dict()}
+        state = {"optimizers": [o.state_dict() for o in optimizers], "losses": losses[:done].clone()}
+        on_first_rank(lambda: save(ckpt, about | weights | {"training": state | {"log": meter.lines}}))
 
-    on_first_rank(lambda: check_room(ckpt, model))  # a full disk shows now, not hours in
-    steps, every = range(start, config.steps), args.save_every or max(500, config.steps // 50)
-    stream = prefetched(
-        batches.__getitem__, steps, 4 * (device.type == "cuda") if args.workers is None else args.workers
-    )
+    fixed = [unseen[step] for step in range(HELD_OUT_BATCHES)] if unseen else []
+    steps, save_every = range(start, config.steps), args.save_every or max(500, config.steps // 50)
+    workers = 4 * (device.type == "cuda") if args.workers is None else args.workers
+    stream = prefetched(batches.__getitem__, steps, workers)
     with deferred_signals() as signals, progress(steps, initial=start, total=config.steps, desc="training") as bar:
         for step in bar:
             rate = schedule(step, config.steps, config.warmup, config.decay)
@@ -156,36 +149,31 @@ def train(
             done = step + 1
             stopping = (WORLD == 1 or done % 5 == 0) and any(gather(bool(signals)))  # asking the ranks stalls a GPU
             logging = done % LOG_EVERY == 0 or done == config.steps
-            saving = done % every == 0 or done == config.steps or stopping
+            saving = done % save_every == 0 or done == config.steps or stopping
             if (logging or saving) and not losses.isfinite().all():
                 rates = "--lr and --muon-lr" if config.muon_lr else "--lr"
-                raise ValueError(
-                    f"The loss is not finite by step {done}, which is not saved: lower {rates}, and add --resume."
-                )
+                raise ValueError(f"The loss is not finite by step {done}: lower {rates}, and add --resume.")
             if logging:
                 loss = losses[step - step % LOG_EVERY : done].mean().item()
-                unseen = held_out_loss(Objective(model, frozen), fixed)
-                bar.set_postfix_str(meter.log(done, loss, rate * config.lr, unseen), refresh=False)
+                gist = meter.log(done, loss, rate * config.lr, held_out_loss(Objective(model, frozen), fixed))
+                bar.set_postfix_str(gist, refresh=False)
             if saving:
-                on_first_rank(partial(save, ckpt, contents(done)))
+                checkpoint(done)
                 if stopping:
                     say(f"Stopped and saved {ckpt} at step {done}: add --resume to go on.")
                     sys.exit(1)
-                on_first_rank(lambda: draw_preview(sampler, held_out or batches, held_out is not None, args))
+                on_first_rank(lambda: draw_preview(sampler, unseen or batches, "" if unseen else " (trained on)", args))
     say(f"Saved {ckpt}.{meter.verdict()}")
 
 
-def draw_preview(sampler: Sampler, source: Batches, is_held_out: bool, args: argparse.Namespace) -> None:
+def draw_preview(sampler: Sampler, source: Batches, caveat: str, args: argparse.Namespace) -> None:
     """The same few episodes each time, as context | query | samples."""
-    images, rows, path = source.images, [], args.out / "samples.png"
+    images, rows, path = source.images, list[Any](), args.out / "samples.png"
     try:
-        for seed, (title, context, query) in enumerate(
-            source.episodes.showcase(random.Random(0), 4) if args.preview else []
-        ):
-            latents = sampler.latents(images.tokens([context]), images.features([query]), args.preview, None, seed)
+        for title, context, query in source.episodes.showcase(random.Random(0), 4) if args.preview else []:
+            latents = sampler.latents(images.tokens([context]), images.features([query]), args.preview, None, len(rows))
             results = sampler.pictures(latents, barred=[*context, query])
-            title += "" if is_held_out else " (trained on)"
-            rows.append((title, [images.files[row] for row in context], images.files[query], results))
+            rows.append((title + caveat, [images.files[row] for row in context], images.files[query], results))
         if rows:
             save_picture(sampler.grid(rows), path)
     except Exception as error:  # whatever it is, the run is worth more than its preview
@@ -209,70 +197,61 @@ def fit_autoencoder(frozen: Frozen, files: Files, cache: str) -> None:
     frozen.autoencoder.load_state_dict(on_first_rank(fit))
 
 
-def run_training(args: argparse.Namespace, kind: Any, source: type[Batches], datasets: dict[str, Any]) -> None:
-    """All that comes before the first step and after the last."""
-    stored = starting_point(args, kind.__name__)
-    resuming = "training" in stored
-    preset, config = settings(args, stored, datasets[args.dataset].preset)
-    device = pick_device(args.device, config.use_gpu)
-    torch.set_num_threads(config.threads or torch.get_num_threads())
-    args.compile = should_compile(args, config, device)
-    args.data = args.data or Path(stored["data"] if resuming else f"data/{args.dataset}")
-    dataset = open_dataset(args, stored, datasets)
+def prepare(args: argparse.Namespace, config: Config, stored: Stored, dataset: Any) -> tuple[Images, Tree]:
+    """The training images, with their frozen networks fitted and cached, and the concept tree."""
     files = dataset.files("train")
     dataset.trainable(files)  # refuses a hopeless folder now, and not after the cache is built
-
     torch.manual_seed(config.seed)
-    frozen = Frozen(config, device, stored)
-    check_sizes(args, config := frozen.config)
+    frozen = Frozen(config, pick_device(args.device, config.use_gpu), stored)
+    check_sizes(args, frozen.config)
+    args.compile = should_compile(args, config, frozen.device)
     if hasattr(frozen.autoencoder, "fit") and not stored:
         fit_autoencoder(frozen, files, args.cache)
     images = Images(files, frozen, args.cache)
     tree = dataset.trainable(images.files)
-    if unused := sorted(set(files.classes) - {*tree.classes, ""}):
-        say(
-            f"Leaving out {len(unused)} class(es), not in the tree or under {splits.FEWEST} images: {', '.join(unused)}"
-        )
-    if resuming and stored["tree"] and stored["tree"] != tree.children:
+    if unused := ", ".join(sorted(set(files.classes) - set(tree.classes))):
+        say(f"Leaving out classes that are not in the tree, or have under {splits.FEWEST} images: {unused}")
+    if stored.get("tree") and stored["tree"] != tree.children:
         raise ValueError("--hierarchy differs from the resumed run's: leave it out, or use --init.")
-    torch.manual_seed(config.seed)
-    sampler = Sampler(make_model(kind, config, stored).to(device), frozen)
-    if resuming and len(stored["training"]["losses"]) == stored["config"].steps < config.steps:
-        on_first_rank(lambda: keep_finished(args.out / "ckpt.pt", stored["config"].steps))
-
-    about = {"kind": kind.__name__, "preset": preset, "config": config, "path": args.out / "ckpt.pt"}
-    about |= {"dataset": args.dataset, "data": str(args.data.resolve()), "tree": tree.children}
-    earlier = stored["earlier"] if resuming else [torch.from_numpy(splits.learned(stored))]
-    about |= {"photos": splits.record(images.files), "earlier": earlier, "training": stored.pop("training", {})}
-    dataset.stored, dataset.tree_file = about, None  # from here on, it serves the model that is being trained
-    batches, held_out = source(config, dataset.episodes(images), images), None
-    try:
-        unseen = Images(dataset.files("val"), frozen, args.cache)
-        held_out = source(replace(config, seed=0), dataset.episodes(unseen), unseen)
-        on_first_rank(lambda: dataset.report_fit(unseen, args.out))
-    except ValueError as error:
-        say(f"This run cannot tell how well it does on new images. {error}")
-    shown = (held_out or batches).images
-    counts = f"{len(images.rows)} images train and {len(shown.rows) if held_out else 0} are held out"
-    say(f"{len(tree.children)} concepts; {counts}.")
-    sampler.gallery = Gallery(shown) if frozen.retrieves else None
-
-    train(sampler, batches, held_out, args, about)
-    if config.final_score and held_out:
-        try:
-            say(str(score(sampler, dataset, shown, eval_flags(None).parse_args(["--cache", args.cache]))))
-        except (ValueError, OSError) as error:
-            say(f"The model is saved, but has no score. {error}")
+    say(f"{len(tree.children)} concepts, with {len(tree.parent)} instantiations.")
+    return images, tree
 
 
-def main(
-    args: argparse.Namespace, kind: Any = VICIS, source: type[Batches] = Batches, datasets: Any = DATASETS
-) -> None:
+def main(args: argparse.Namespace, kind: Any = VICIS, source: Any = Batches, datasets: Any = DATASETS) -> None:
     """An experiment brings its own `kind` of model, `source` of batches or table of `datasets`."""
     pick_device(args.device)  # joins the other ranks
     args.out = args.out or Path("runs", args.dataset)
     with owning(args.out):
-        run_training(args, kind, source, datasets)
+        stored, resuming = starting_point(args, kind.__name__)
+        preset, config = settings(args, stored, resuming, datasets[args.dataset].preset)
+        torch.set_num_threads(config.threads or torch.get_num_threads())
+        args.data = args.data or Path(stored["data"] if resuming else f"data/{args.dataset}")
+        dataset = open_dataset(args, stored, datasets)
+        images, tree = prepare(args, config, stored, dataset)
+        frozen, config = images.frozen, images.frozen.config
+        torch.manual_seed(config.seed)
+        sampler = Sampler(make_model(kind, config, stored).to(frozen.device), frozen)
+        on_first_rank(lambda: make_room(args.out / "ckpt.pt", sampler.model, stored, config.steps))
+
+        about = describe(args, stored, images.files) | {"kind": kind.__name__, "preset": preset, "config": config}
+        about["tree"] = tree.children
+        dataset.stored, dataset.tree_file = about, None  # from here on, it serves the model that is being trained
+        batches, unseen = source(config, dataset.episodes(images), images), None
+        try:
+            held_out = Images(dataset.files("val"), frozen, args.cache)
+            unseen = source(replace(config, seed=0), dataset.episodes(held_out), held_out)
+            on_first_rank(lambda: dataset.report_fit(held_out, args.out))
+            say(f"{len(images.rows)} images train and {len(held_out.rows)} are held out.")
+        except ValueError as error:
+            say(f"This run cannot tell how well it does on new images. {error}")
+        sampler.gallery = Gallery((unseen or batches).images) if frozen.retrieves else None
+
+        train(sampler, batches, unseen, args, about)
+        try:
+            if config.final_score and unseen:
+                say(str(score(sampler, dataset, held_out, eval_flags(None).parse_args(["--cache", args.cache]))))
+        except (ValueError, OSError) as error:
+            say(f"The model is saved, but has no score. {error}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Checkpoints: tensors and plain values, which cannot run code. docs/reference.md lists what they hold."""
 
+import argparse
 import filecmp
 import math
 import os
@@ -14,11 +15,13 @@ from torch import nn
 
 from model import Config
 from nanovicis import released
+from nanovicis.folders import Files
 from nanovicis.format1 import upgrade
 from nanovicis.networks import restore
 from nanovicis.outputs import whole_file
 from nanovicis.pretrained import fetch
 from nanovicis.runtime import RANK, say
+from nanovicis.splits import learned, record
 
 FORMAT = 2
 KEYS = ["kind", "preset", "config", "weights", "fitted", "dataset", "data", "tree", "photos", "earlier"]
@@ -33,30 +36,39 @@ def save(path: Path, contents: Stored) -> None:
         torch.save({**kept, "format": FORMAT, "config": asdict(contents["config"])}, file)
 
 
-def check_room(path: Path, model: nn.Module) -> None:
-    """Weights and Adam's two moments take 12 bytes a parameter, and a new checkpoint is written beside the old."""
+def describe(args: argparse.Namespace, stored: Stored, files: Files) -> Stored:
+    """What a run's checkpoints say of its data. It started from `stored`, and takes over that one's "training"."""
+    training = stored.pop("training", {})
+    earlier = stored["earlier"] if training else [torch.from_numpy(learned(stored))]
+    data = {"dataset": args.dataset, "data": str(args.data.resolve()), "photos": record(files), "earlier": earlier}
+    return data | {"training": training, "path": args.out / "ckpt.pt"}
+
+
+def make_room(path: Path, model: nn.Module, stored: Stored, steps: int) -> None:
+    """Before a run's first step: see that the disk can take its checkpoint, and keep a finished one.
+
+    Training on raises the rate again, and so at first makes a finished model worse.
+    """
+    if "training" in stored and (done := len(stored["training"]["losses"])) == stored["config"].steps < steps:
+        kept = path.with_name(f"ckpt-{done}.pt")
+        if kept.exists() and not filecmp.cmp(path, kept, shallow=False):
+            raise ValueError(f"The finished model would be kept as {kept}, which holds another: move that away.")
+        with open(path, "rb") as original, whole_file(kept) as file:
+            shutil.copyfileobj(original, file)
+        say(f"Keeping the finished model as {kept}")
+    # Weights and Adam's two moments take 12 bytes a parameter, and a new checkpoint is written beside the old.
     needed = 12 * sum(parameter.numel() for parameter in model.parameters()) * (1 if path.exists() else 2)
     if shutil.disk_usage(path.parent).free < needed:
         raise OSError(f"Saving {path} takes {needed / 1e9:.2g} GB: free some disk space, or choose another --out.")
 
 
-def keep_finished(path: Path, steps: int) -> None:
-    """Training on raises the rate again, and so at first makes a finished model worse."""
-    kept = path.with_name(f"ckpt-{steps}.pt")
-    if kept.exists() and not filecmp.cmp(path, kept, shallow=False):
-        raise ValueError(f"The finished model would be kept as {kept}, which holds another: move that away.")
-    with open(path, "rb") as original, whole_file(kept) as file:
-        shutil.copyfileobj(original, file)
-    say(f"Keeping the finished model as {kept}")
-
-
 def verify(path: Path, tensors: float = math.inf) -> None:
     """Check the zip checksums, which torch does not, of all but the tensors after the first `tensors`."""
     with zipfile.ZipFile(path) as archive:
-        for record in archive.infolist():
-            number = record.filename.rpartition("/")[2]
+        for member in archive.infolist():
+            number = member.filename.rpartition("/")[2]
             if not number.isdigit() or int(number) < tensors:
-                with archive.open(record) as file:
+                with archive.open(member) as file:
                     while file.read(2**24):
                         pass
 

@@ -124,8 +124,6 @@ def check(config: Config) -> None:
         value, lowest = getattr(config, name), "zero or more" if name in MAY_BE_ZERO else "above zero"
         if type(value) in (int, float) and not (0 < value < math.inf or (value == 0 and name in MAY_BE_ZERO)):
             raise ValueError(f"{flag(name)} is {value}: make it {lowest}.")
-    if config.sets < WORLD:
-        raise ValueError(f"--sets must be at least the number of ranks, {WORLD}.")
     if not 2 <= config.max_set_size <= 20:
         raise ValueError("--max-set-size must be from 2 to 20.")
     if any(width % math.lcm(config.head_dim, 4) for width in (config.width, config.set_width)):
@@ -145,34 +143,36 @@ def check_sizes(args: argparse.Namespace, config: Config) -> None:
         raise ValueError(f"--patch {config.patch} does not divide a latent's side, {config.latent_size}: change one.")
 
 
-def starting_point(args: argparse.Namespace, kind: str) -> Stored:
-    """The checkpoint to resume, which alone has the state of "training"; or that of --init; or an empty one."""
+def starting_point(args: argparse.Namespace, kind: str) -> tuple[Stored, bool]:
+    """The checkpoint to resume, or that of --init, or an empty one; and whether the run is a resume."""
     ckpt = args.out / "ckpt.pt"
     if on_first_rank(ckpt.exists):
         if not args.resume:
             raise ValueError(f"{ckpt} exists: add --resume to go on with that run, or choose another --out.")
         if "training" not in (stored := load(ckpt, kind, training=True)):
             raise ValueError(f"{ckpt} holds weights only and cannot be resumed: use --init with another --out.")
-        return stored
+        return stored, True
     log = args.out / "log.csv"
     if not (log.is_file() and log.read_bytes().startswith(b"step,loss,lr,")):  # no run has been here
         refuse_overwriting(log, args.out / "samples.png", args.out / "restored.png")
     if args.resume:
         say(f"There is no {ckpt} yet, so the run starts from its beginning.")
-    return load(args.init, kind) | {"tree": {}} if args.init else {}  # new data brings its own tree
+    return load(args.init, kind) | {"tree": {}} if args.init else {}, False  # new data brings its own tree
 
 
-def settings(args: argparse.Namespace, stored: Stored, usual_preset: str) -> tuple[str, Config]:
+def settings(args: argparse.Namespace, stored: Stored, resuming: bool, usual_preset: str) -> tuple[str, Config]:
     """The run's preset, and its settings: the flags, over the checkpoint's or the preset's."""
     preset = args.model or stored.get("preset") or usual_preset
     given = {name: value for name in SETTINGS if (value := getattr(args, name)) is not None}
     config = replace(stored.get("config") or PRESETS[preset], **given)
     check(config)
+    if config.sets < WORLD:
+        raise ValueError(f"--sets must be at least the number of ranks, {WORLD}.")
     if not stored:
         if config.encoder in ("released", "toy-1") or config.autoencoder in ("released", "toy-1"):
             raise ValueError("These frozen networks come only with a checkpoint: pass --init.")
         return preset, config
-    resuming, old = "training" in stored, stored["config"]
+    old = stored["config"]
     fixed = [n for n in SETTINGS if ("resuming" if resuming else "fine-tuning") in SETTINGS[n].metadata["fixed_for"]]
     pairs = {"model": (stored["preset"], preset)} | {
         name: (getattr(old, name), getattr(config, name)) for name in fixed

@@ -128,6 +128,7 @@ def test_the_papers_preset_completes_a_step():
     assert loss.item() == pytest.approx(2, rel=0.1) and model.generator.out.weight.any()
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_step_compiles_to_one_graph_for_each_set_size(monkeypatch, recompute):
     small = {"encoder_size": 28, "feature_dim": 64, "width": 64, "depth": 1, "set_width": 64, "set_depth": 1}
@@ -175,6 +176,7 @@ def test_the_published_networks_compute_what_the_authors_code_does():
     )
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_inductor_follows_eager_mode_and_its_checkpoint_samples_without_it(home, paper, ranks):
     flags = [*paper, "--max-set-size", 2, "--sets", 4, "--steps", 20, "--lr", 1e-3]
