@@ -8,6 +8,7 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -142,17 +143,21 @@ def wordnet() -> Any:
     import nltk  # slow to import, and only ImageNet needs it
     from nltk.corpus import wordnet as corpus
 
-    try:
-        try:
+    def loads() -> bool:
+        with suppress(LookupError, PermissionError):
             corpus.ensure_loaded()
-        except LookupError:
-            if not nltk.download("wordnet", quiet=True):
-                raise OSError("no copy was found, and the download failed") from None
-            corpus.ensure_loaded()
-    except OSError as error:
-        advice = "point NLTK_DATA at a copy of your own, or pass --hierarchy"
-        raise OSError(f"Cannot load WordNet ({error}): {advice}.") from error
-    return corpus
+            return True
+        return False
+
+    if loads() or (nltk.download("wordnet", quiet=True) and loads()):
+        return corpus
+    copies = (Path(folder, "corpora", name) for folder in nltk.data.path for name in ("wordnet", "wordnet.zip"))
+    if found := next((path for path in copies if path.exists()), None):
+        raise OSError(
+            f"nltk refuses the WordNet in {found}, as it does files that others can write to or that have hard links: "
+            "point NLTK_DATA at a private copy (chmod -R go-w), or pass --hierarchy."
+        )
+    raise OSError("Cannot download WordNet: connect once, point NLTK_DATA at it, or pass --hierarchy.")
 
 
 def lineage(wnid: str) -> list[Any]:

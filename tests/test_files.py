@@ -3,8 +3,10 @@
 import io
 import json
 import struct
+import sys
 import unicodedata
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -204,3 +206,16 @@ def test_bad_predictions_are_refused_by_cause(rows, cause):
     Path("p.csv").write_bytes(b"concept,query,predicted\n" + rows)
     with pytest.raises(ValueError, match=f"p.csv.*{cause}"):
         read_predictions(Path("p.csv"), TREE)
+
+
+def test_a_wordnet_that_nltk_refuses_is_no_failed_download(monkeypatch):
+    monkeypatch.setattr("nltk.data.path", ["here"])
+    monkeypatch.setattr("nltk.download", lambda *_, **__: False)
+    monkeypatch.setitem(
+        vars(sys.modules["nltk.corpus"]), "wordnet", mock.Mock(**{"ensure_loaded.side_effect": LookupError})
+    )
+    with pytest.raises(OSError, match="Cannot download"):
+        hierarchy.wordnet.__wrapped__()
+    Path("here/corpora/wordnet").mkdir(parents=True)
+    with pytest.raises(OSError, match="refuses the WordNet in here/corpora/wordnet"):
+        hierarchy.wordnet.__wrapped__()
