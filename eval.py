@@ -223,8 +223,9 @@ def score_photos(sampler: Sampler, dataset: Any, photos: Images, args: argparse.
     for name, results in played.items():
         score_results(report, name, trials.tree, results, groups=not report.rows)
     if judge:
-        ceiling = mean(100 * (found == task[1]) for task, group in played["copy the query"].items() for found in group)
-        report.notes.append(f"The judge names the class of {ceiling:.1f}% of the real queries.")
+        real = {query: group for (_, query), group in played["copy the query"].items()}
+        ceiling = mean(100 * group.count(query) / len(group) for query, group in real.items())
+        report.notes.append(f"The judge names the class of {ceiling:.1f}% of the real queries, averaged over classes.")
     held_out = statistics.median(len(trials.queries.classes[query]) for _, query in trials.tasks)
     report.notes.append(verdict(partial(photo_scores, trials.tree), played, held_out))
     papers_setting = judged_by == JUDGES["large"] and trials.context is trials.queries is photos

@@ -65,6 +65,7 @@ class Config:
     max_set_size: int = recipe(6, "each step draws its set size from 2 to this")
     warmup: int = recipe(300, "steps over which the rates rise")
     decay: float = recipe(0.0, "last share of the steps, over which the rates fall to zero")
+    weight_decay: float = recipe(0.0, "how fast Muon shrinks its matrices, as a share of its rate")
     noisy_times: bool = recipe(False, "draw t as sigmoid(N(-time_shift, 1)), not uniformly")
     time_shift: float = recipe(0.7, "with --noisy-times: higher is nearer the noise")
     commonality: bool = recipe(False, "the authors' model only: read a set for what it shares, not for how it varies")
@@ -106,7 +107,7 @@ PRESETS = {
     "tiny": replace(
         LAPTOP, autoencoder="pixels", encoder_size=56, image_size=32, latent_channels=3, cache_patches=True,
         adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,
-        steps=4500, sets=12, pairs=8, max_set_size=5, time_shift=1.8,
+        steps=3800, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=2.0,
         guidance=6.0, eval_guidance=6.0, guide_from=0.1, guide_until=0.5, flow_steps=20, eval_episodes=0),
     "retrieval": replace(
         LAPTOP, autoencoder="pca", encoder_size=112, image_size=128, latent_channels=32, latent_size=1,

@@ -154,6 +154,9 @@ def test_muon_steps_along_the_orthogonalised_nesterov_momentum():
         lengths = left.T @ step @ right.T / (0.1 * 2)  # the rate, times the root of rows over columns
         torch.testing.assert_close(lengths, lengths.diag().diag(), atol=1e-4, rtol=0)
         assert lengths.diag().min() > 0.65 and lengths.diag().max() < 1.25
+    matrix.grad, before = torch.zeros(8, 2), matrix.detach().clone()
+    Muon([matrix], lr=0.1, weight_decay=0.5).step()
+    torch.testing.assert_close(matrix.detach(), 0.95 * before)
 
 
 @pytest.mark.parametrize("noisy", [False, True])

@@ -56,7 +56,7 @@ def make_optimizers(model: nn.Module, config: Config) -> list[torch.optim.Optimi
     hidden = {name: p for name, p in model.named_parameters() if config.muon_lr and p.ndim == 2 and min(p.shape) >= 32}
     rest = [p for name, p in model.named_parameters() if name not in hidden]
     adam = torch.optim.Adam(rest, config.lr, betas=(0.9, 0.99), fused=True)
-    return [adam, Muon(list(hidden.values()), config.muon_lr)] if hidden else [adam]
+    return [adam, Muon(list(hidden.values()), config.muon_lr, config.weight_decay)] if hidden else [adam]
 
 
 class Objective(nn.Module):

@@ -18,7 +18,7 @@ from nanovicis.outputs import refuse_overwriting
 from nanovicis.runtime import WORLD, compiler_fault, on_first_rank, say
 
 SETTINGS = {field.name: field for field in fields(Config)}
-MAY_BE_ZERO = {"fit_steps", "adapter_width", "muon_lr", "warmup", "decay", "time_shift", "seed"}
+MAY_BE_ZERO = {"fit_steps", "adapter_width", "muon_lr", "warmup", "decay", "weight_decay", "time_shift", "seed"}
 MAY_BE_ZERO |= {"guidance", "eval_guidance", "guide_from", "eval_episodes", "micro_sets", "threads"}
 
 

@@ -24,7 +24,8 @@ class Muon(torch.optim.Optimizer):
 
     MOMENTUM = 0.9
 
-    def __init__(self, matrices: list[nn.Parameter], lr: float):
+    def __init__(self, matrices: list[nn.Parameter], lr: float, weight_decay: float = 0.0):
+        self.weight_decay = weight_decay
         shapes = sorted({matrix.shape for matrix in matrices})
         super().__init__([{"params": [m for m in matrices if m.shape == shape]} for shape in shapes], {"lr": lr})
 
@@ -38,7 +39,9 @@ class Muon(torch.optim.Optimizer):
             _, rows, columns = ahead.shape
             steps = orthogonalise(ahead.mT).mT if rows > columns else orthogonalise(ahead)
             for matrix, step in zip(group["params"], steps, strict=True):
-                matrix.sub_(step, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+                matrix.mul_(1 - group["lr"] * self.weight_decay).sub_(
+                    step, alpha=group["lr"] * max(1, rows / columns) ** 0.5
+                )
 
 
 def schedule(step: int, steps: int, warmup: int, decay: float) -> float:
