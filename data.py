@@ -88,7 +88,7 @@ class Images:
 
     def __init__(self, files: Files, frozen: Frozen, cache: str | Path):
         self.frozen, self.cache, encoder = frozen, cache, frozen.encoder
-        kept = 1 + encoder.patches * (frozen.config.patch_tokens and frozen.config.cache_patches)
+        kept = 1 + encoder.patches if frozen.config.patch_tokens and frozen.config.cache_patches else 1  # tokens
         shape = kept, frozen.config.feature_dim
         self.table = encoded(files, cache, encoder, lambda x: encoder(x.to(frozen.device))[:, :kept], shape)
         unreadable = np.intersect1d(files.rows(), list(self.table.complaints)).astype(int).tolist()
@@ -145,7 +145,7 @@ class TreeEpisodes:
     def pick(self, rng: random.Random, node: str, used: Sequence[int] = ()) -> int:
         """An image of any class below `node`, but none of those `used`."""
         rows = self.classes[rng.choice(self.tree.leaves[node])]
-        if len(rows) <= len(used) and set(rows.tolist()) <= set(used):  # a held-out class may be too small for that
+        if rows[0] in used and set(rows.tolist()) <= set(used):  # a held-out class may be too small for that
             used = used[-1:] if len(set(rows.tolist())) > 1 else ()
         while (row := int(rows[rng.randrange(len(rows))])) in used:
             pass
@@ -192,8 +192,12 @@ class Photos:
     def __init__(self, root: Path, cache: str | Path, stored: Stored, tree_file: Path | None = None):
         self.root, self.cache, self.stored, self.tree_file = root, cache, stored, tree_file
         self.listed = functools.cache(self.identify)
+        try:
+            self.has_val = self.listed("val") is not None
+        except ValueError:  # it cannot be used, which training outlives; `files("val")` says why
+            self.has_val = True
         if "fingerprint" in stored:
-            format1.recover_photos(stored, self.listed("train"), has_val=self.listed("val") is not None)
+            format1.recover_photos(self)
 
     def listing(self, split: str) -> Files | None:
         """A split's files with their classes. None for "val" holds a fifth of "train" out."""
@@ -209,8 +213,8 @@ class Photos:
     def files(self, split: str) -> Files:
         """No photo that the checkpoint has learned from, and no copy of one, is ever in "val"."""
         if split == "val":
-            return splits.held_out(self.listed("val") or self.listed("train"), self.stored, self.root)
-        return splits.training(self.listed("train"), self.stored, self.root, hold_out=self.listed("val") is None)
+            return splits.held_out(self.listed("val" if self.has_val else "train"), self.stored, self.root)
+        return splits.training(self.listed("train"), self.stored, self.root, hold_out=not self.has_val)
 
     def tree(self, classes: Collection[str]) -> Tree:
         """The tree of --hierarchy; or else the checkpoint's, if it has some of these classes; or else their own."""

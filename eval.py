@@ -107,24 +107,13 @@ class Trials:
             raise ValueError(f"No concept has a held-out context and query in {self.queries.files.root}: add photos.")
         if len(self.tasks) < len(everything):
             say(f"Scoring {len(self.tasks)} of {len(everything)} tasks: the others lack context or query images.")
-        self.per_task = args.episodes or frozen.config.eval_episodes or max(2, 1000 // len(self.tasks))
+        self.per_task = max(2, args.episodes or frozen.config.eval_episodes or 1000 // len(self.tasks))
 
     def context_sets(self) -> TreeEpisodes:
-        """The tree over the context's classes. WordNet places those that the model never saw (ImageNet-21k)."""
-        paths = []
-        for label in self.context.classes:
-            foreign = self.context is not self.photos and hierarchy.is_wnid(label)
-            node = hierarchy.place(self.tree, label) if foreign else label
-            if node in self.tree.leaves:
-                paths.append(self.tree.path(node) + [label] * (node != label))
-        # A class of the tree may now have unseen kinds below it; its own images then move down beside them.
-        classes, parents = dict(self.context.classes), {path[-2] for path in paths}
-        for path in paths:
-            if path[-1] in parents:
-                classes[f"{path[-1]} itself"] = classes[path[-1]]
-                path.append(f"{path[-1]} itself")
-        sets = TreeEpisodes(hierarchy.from_paths(paths), classes, spare=1)
-        sets.concepts = [c for c in self.tree.children if len(sets.tree.children.get(c, ())) > 1]
+        """Sets from the context's classes, for those concepts of which they show two children or more."""
+        tree, labels = hierarchy.grafted(self.tree, self.context.classes, place_foreign=self.context is not self.photos)
+        sets = TreeEpisodes(tree, {leaf: self.context.classes[label] for leaf, label in labels.items()}, spare=1)
+        sets.concepts = [c for c in self.tree.children if len(tree.children.get(c, ())) > 1]
         return sets
 
     def draw(self, wrong_context: bool = False, random_query: bool = False) -> list[Trial]:
@@ -132,7 +121,9 @@ class Trials:
         trials, same = [], self.queries is self.context
         unrelated = {c: sorted({*self.tree.unrelated(c)} & {*self.sets.concepts}) for c in self.sets.concepts}
         for concept, leaf in self.tasks:
-            for episode in range(self.per_task if unrelated[concept] or not wrong_context else 0):
+            if wrong_context and not unrelated[concept]:
+                continue
+            for episode in range(self.per_task):
                 rng = random.Random(ascii([self.seed, concept, leaf, episode]))
                 context = self.sets.context(rng, concept, self.set_size)
                 unseen = [row for row in self.queries.classes[leaf].tolist() if not (same and row in context)]
@@ -223,8 +214,8 @@ def score_photos(sampler: Sampler, dataset: Any, photos: Images, args: argparse.
     for name, results in played.items():
         score_results(report, name, trials.tree, results, groups=not report.rows)
     if judge:
-        real = {query: group for (_, query), group in played["copy the query"].items()}
-        ceiling = mean(100 * group.count(query) / len(group) for query, group in real.items())
+        real = {label: [judged[row] for row in rows if row in judged] for label, rows in trials.queries.classes.items()}
+        ceiling = mean(100 * found.count(label) / len(found) for label, found in real.items() if found)
         report.notes.append(f"The judge names the class of {ceiling:.1f}% of the real queries, averaged over classes.")
     held_out = statistics.median(len(trials.queries.classes[query]) for _, query in trials.tasks)
     report.notes.append(verdict(partial(photo_scores, trials.tree), played, held_out))

@@ -222,10 +222,10 @@ class LightSetLearner(SetLearner):
 
     def __init__(self, config: Config, query_map: nn.Module):
         super().__init__(config, config.direction_dim)
-        self.query_map = query_map.forward  # borrowed: it belongs to VICIS, and only queries train it
+        self.query_map = query_map.forward  # as a method, so that its weights stay VICIS's alone
 
     def read(self, tokens: Tensor) -> Tensor:
-        mapped = self.query_map(tokens).detach()
+        mapped = self.query_map(tokens).detach()  # only queries train it
         relative, absolute = self.embed(F.layer_norm(mapped, mapped.shape[-1:])).chunk(2, dim=-1)
         return torch.cat([relative - relative.mean(1, keepdim=True), absolute], dim=-1)  # how each differs from its set
 

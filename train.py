@@ -26,7 +26,14 @@ from eval import score
 from model import VICIS, Batch, Config
 from nanovicis import splits
 from nanovicis.checkpoint import Stored, describe, make_model, make_room, save
-from nanovicis.flags import check_sizes, eval_flags, settings, should_compile, starting_point, training_flags
+from nanovicis.flags import (
+    check_sizes,
+    default_scoring,
+    settings,
+    should_compile,
+    starting_point,
+    training_flags,
+)
 from nanovicis.folders import Files
 from nanovicis.hierarchy import Tree
 from nanovicis.images import read_readable
@@ -117,17 +124,19 @@ def held_out_loss(objective: Objective, batches: list[Batch]) -> float:
     return sum(gather(float(total))) / len(batches) if batches else math.nan
 
 
-def train(sampler: Sampler, batches: Batches, unseen: Batches | None, args: argparse.Namespace, about: Stored) -> None:
-    """Train any model with a `loss(batch)`. `about` is the rest of its checkpoint, with "training" for a resume."""
+def train(
+    sampler: Sampler, batches: Batches, unseen: Batches | None, args: argparse.Namespace, about: Stored, past: Stored
+) -> None:
+    """Train any model with a `loss(batch)`. `about` is the rest of its checkpoint; `past` is the state to resume."""
     model, frozen, config, device = sampler.model, sampler.frozen, sampler.config, sampler.frozen.device
-    ckpt, past = args.out / "ckpt.pt", about.pop("training")
+    ckpt = args.out / "ckpt.pt"
     say(f"Training {sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters on {WORLD} x {device.type}.")
     objective = make_objective(model, frozen, args.compile, args.recompute)
     optimizers, meter = make_optimizers(model, config), Meter(model, frozen, args.out / "log.csv", past.get("log"))
     losses, start = torch.zeros(config.steps, device=device), 0  # on the device, so a step need not wait to read one
     if past:
         start = len(past["losses"])
-        losses[:start] = past["losses"]
+        losses[:start] = past.pop("losses")
         for optimizer in optimizers:
             optimizer.load_state_dict(past["optimizers"].pop(0))
         say(f"Resuming at step {start}.")
@@ -139,8 +148,8 @@ def train(sampler: Sampler, batches: Batches, unseen: Batches | None, args: argp
 
     fixed = [unseen[step] for step in range(HELD_OUT_BATCHES)] if unseen else []
     steps, save_every = range(start, config.steps), args.save_every or max(500, config.steps // 50)
-    workers = 4 * (device.type == "cuda") if args.workers is None else args.workers
-    stream = prefetched(batches.__getitem__, steps, workers)
+    usual_workers = 4 if device.type == "cuda" else 0
+    stream = prefetched(batches.__getitem__, steps, usual_workers if args.workers is None else args.workers)
     with deferred_signals() as signals, progress(steps, initial=start, total=config.steps, desc="training") as bar:
         for step in bar:
             rate = schedule(step, config.steps, config.warmup, config.decay)
@@ -162,6 +171,7 @@ def train(sampler: Sampler, batches: Batches, unseen: Batches | None, args: argp
                 if stopping:
                     say(f"Stopped and saved {ckpt} at step {done}: add --resume to go on.")
                     sys.exit(1)
+            if saving and args.preview:
                 on_first_rank(lambda: draw_preview(sampler, unseen or batches, "" if unseen else " (trained on)", args))
     say(f"Saved {ckpt}.{meter.verdict()}")
 
@@ -170,12 +180,11 @@ def draw_preview(sampler: Sampler, source: Batches, caveat: str, args: argparse.
     """The same few episodes each time, as context | query | samples."""
     images, rows, path = source.images, list[Any](), args.out / "samples.png"
     try:
-        for title, context, query in source.episodes.showcase(random.Random(0), 4) if args.preview else []:
+        for title, context, query in source.episodes.showcase(random.Random(0), 4):
             latents = sampler.latents(images.tokens([context]), images.features([query]), args.preview, None, len(rows))
             results = sampler.pictures(latents, barred=[*context, query])
             rows.append((title + caveat, [images.files[row] for row in context], images.files[query], results))
-        if rows:
-            save_picture(sampler.grid(rows), path)
+        save_picture(sampler.grid(rows), path)
     except Exception as error:  # whatever it is, the run is worth more than its preview
         say(f"Going on without a new {path}: {error}")
 
@@ -246,10 +255,10 @@ def main(args: argparse.Namespace, kind: Any = VICIS, source: Any = Batches, dat
             say(f"This run cannot tell how well it does on new images. {error}")
         sampler.gallery = Gallery((unseen or batches).images) if frozen.retrieves else None
 
-        train(sampler, batches, unseen, args, about)
+        train(sampler, batches, unseen, args, about, past=stored.get("training", {}))
         try:
             if config.final_score and unseen:
-                say(str(score(sampler, dataset, held_out, eval_flags(None).parse_args(["--cache", args.cache]))))
+                say(str(score(sampler, dataset, held_out, default_scoring(args.cache))))
         except (ValueError, OSError) as error:
             say(f"The model is saved, but has no score. {error}")
 

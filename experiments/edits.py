@@ -12,7 +12,7 @@ from data import Images
 from nanovicis.cache import identified
 from nanovicis.checkpoint import Stored
 from nanovicis.folders import Files, walk
-from nanovicis.format1 import recover_photos
+from nanovicis.format1 import training_photos
 from nanovicis.hierarchy import TOP, Tree
 from nanovicis.images import open_image
 from nanovicis.runtime import on_first_rank
@@ -119,9 +119,11 @@ class PairFolders:
 
     def __init__(self, root: Path, cache: str, stored: Stored, tree_file: Path | None):
         self.all = identified(on_first_rank(lambda: PairFiles(root)), cache)
-        if "fingerprint" in stored:
-            recover_photos(stored, self.all, has_val=True)
-        if "training" in stored and not np.isin(learned({"photos": stored["photos"]}), self.all.digests).all():
+        if "fingerprint" in stored:  # of format 1
+            same = stored.pop("fingerprint") == training_photos(self.all, has_val=True)[1]
+        else:
+            same = np.isin(learned({"photos": stored.get("photos")}), self.all.digests).all()
+        if "training" in stored and not same:
             raise ValueError(f"The images in {root} are not the resumed run's: restore them, or use --init.")
 
     def files(self, split: str) -> Files:

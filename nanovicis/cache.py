@@ -111,7 +111,7 @@ def cached(
 
 
 def identified(files: Files, cache: str | Path) -> Files:
-    """The files, with their digests. A warm start reads none of them."""
+    """The files, with their digests. A warm start hashes none of them."""
 
     def compute(rows: Sequence[int]) -> tuple[np.ndarray, Complaints]:
         digests, complaints = np.zeros(len(rows), np.int64), {}

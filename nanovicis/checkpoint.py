@@ -37,11 +37,10 @@ def save(path: Path, contents: Stored) -> None:
 
 
 def describe(args: argparse.Namespace, stored: Stored, files: Files) -> Stored:
-    """What a run's checkpoints say of its data. It started from `stored`, and takes over that one's "training"."""
-    training = stored.pop("training", {})
-    earlier = stored["earlier"] if training else [torch.from_numpy(learned(stored))]
+    """What a run's checkpoints say of its data. It starts from `stored`, and trains on `files`."""
+    earlier = stored["earlier"] if "training" in stored else [torch.from_numpy(learned(stored))]
     data = {"dataset": args.dataset, "data": str(args.data.resolve()), "photos": record(files), "earlier": earlier}
-    return data | {"training": training, "path": args.out / "ckpt.pt"}
+    return data | {"path": args.out / "ckpt.pt"}
 
 
 def make_room(path: Path, model: nn.Module, stored: Stored, steps: int) -> None:
@@ -111,6 +110,7 @@ def load(source: str | Path, kind: str | None = "VICIS", training: bool = False)
         raise ValueError(f"{source} holds a {stored['kind']} model: open it with the script that trained it.")
     if not training:
         stored.pop("training", None)
+    stored["earlier"] = [digests.clone() for digests in stored["earlier"]]  # or a run would keep the old file mapped
     return {**stored, "path": source}
 
 

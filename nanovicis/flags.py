@@ -90,6 +90,11 @@ def eval_flags(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def default_scoring(cache: str) -> argparse.Namespace:
+    """The flags of eval.py when none is given."""
+    return eval_flags(None).parse_args(["--cache", cache])
+
+
 def training_flags(description: str | None, datasets: dict[str, Any]) -> argparse.ArgumentParser:
     parser = flags(description)
     add, usual = parser.add_argument, ", ".join(f"{dataset.preset} for {name}" for name, dataset in datasets.items())

@@ -143,12 +143,26 @@ def split_folders(folder: Path) -> dict[str, Path]:
 
 def find_splits(root: Path) -> dict[str, Path]:
     """The splits of a dataset, also inside the wrappers that archives add, such as archive/ or Kaggle's."""
-    folder = next(base for base in (root / "ILSVRC/Data/CLS-LOC", root / "Data/CLS-LOC", root) if base.is_dir())
+    folder = next((base for base in (root / "ILSVRC/Data/CLS-LOC", root / "Data/CLS-LOC") if base.is_dir()), root)
     for _ in range(4):
         if (splits := split_folders(folder)) or len(inside := subfolders(folder)) != 1:
             break
         folder /= inside[0]
     return splits
+
+
+def refuse_stray_splits(folder: Path) -> None:
+    """Among classes, a split shows by its partner's name, or by a sibling that has the same subfolders."""
+    names, stray = subfolders(folder), list(split_folders(folder).values())
+    for name in filter(SPLIT.fullmatch, names) if len(stray) < 2 else ():
+        inside = set(subfolders(folder / name))
+        twins = [folder / other for other in names if other != name and inside & set(subfolders(folder / other))]
+        stray = [folder / name, *twins] if twins else stray
+    if len(stray) > 1:
+        raise ValueError(
+            f"{stray[0]} and {stray[1]} are splits, it seems, and no classes: "
+            "make them train/ and val/ at the top of the folder, or rename them."
+        )
 
 
 def validation_labels(root: Path, folder: Path) -> dict[str, str]:
@@ -178,11 +192,8 @@ def list_split(root: Path, split: str, nested: bool) -> Files | None:
 
     def labelled() -> Iterator[tuple[str, str]]:
         for folder, names, has_subfolders in walk(base):
-            if has_subfolders and len(stray := split_folders(base / folder)) > 1:
-                shown = " and ".join(map(str, stray.values()))
-                raise ValueError(
-                    f"{shown} are splits, not classes: put splits at the top of the folder, or rename them."
-                )
+            if has_subfolders:
+                refuse_stray_splits(base / folder)
             if table:
                 if unlabelled := [name for name in names if name.split(".")[0] not in table]:
                     raise ValueError(

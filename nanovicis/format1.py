@@ -5,6 +5,8 @@ import itertools
 import os
 import re
 import zlib
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -83,14 +85,28 @@ class CellAutoencoder(Network):
         return to_bytes(F.pixel_shuffle(cells.flatten(1, 2).unflatten(2, (3, 3)), 12))
 
 
-def recover_photos(stored: dict[str, Any], files: Files | None, has_val: bool) -> None:
-    """Give an upgraded checkpoint the digests of its photos, from the training `files` of a folder."""
+def recover_photos(dataset: Any) -> None:
+    """Give a dataset's upgraded checkpoint the digests of its photos, from this folder or from the one that it names."""
+    stored, original = dataset.stored, Path(dataset.stored["data"])
     expected = stored.pop("fingerprint")
-    if files is None:
+
+    def found_in(candidate: Any) -> bool:
+        files = candidate.listed("train")
+        for has_val in (True, False) if files else ():
+            trained, fingerprint = training_photos(files, has_val)
+            if fingerprint == expected:
+                stored["photos"] = record(trained)
+                candidate.has_val &= has_val  # it held a fifth out even beside a test folder
+                return True
+        return False
+
+    if found_in(dataset):
         return
-    trained, fingerprint = training_photos(files, has_val)
-    if fingerprint != expected and "training" in stored:
-        raise ValueError(f"The images in {files.root} are not the resumed run's: restore them, or use --init.")
-    if fingerprint != expected:
-        say(f"{stored['path']} knows its photos by name alone: any that were renamed may be scored as held out.")
-    stored["photos"] = record(trained)
+    with suppress(OSError, ValueError):
+        if found_in(type(dataset)(original, dataset.cache, {})):
+            return
+    if "training" in stored:
+        raise ValueError(f"The images in {dataset.root} are not the resumed run's: restore them, or use --init.")
+    say(f"{stored['path']} knows its photos only as they were in {original}: others may be the same ones, renamed.")
+    if stored["tree"] and (files := dataset.listed("train")):  # for a score, its rule by name is all that is left
+        stored["photos"] = record(training_photos(files, dataset.has_val)[0])

@@ -185,6 +185,20 @@ def place(tree: Tree, wnid: str) -> str | None:
     return next((name for name in names if name in tree.leaves), None)
 
 
+def grafted(tree: Tree, classes: Collection[str], place_foreign: bool) -> tuple[Tree, dict[str, str]]:
+    """The tree over other classes, and each leaf's class. WordNet can place those that it lacks (ImageNet-21k)."""
+    paths = {}
+    for label in classes:
+        node = place(tree, label) if place_foreign and is_wnid(label) else label
+        if node in tree.leaves:
+            paths[label] = tree.path(node) if node == label else [*tree.path(node), label]
+    # A class of the tree may now have new kinds below it; its own images then move down beside them.
+    parents = {path[-2] for path in paths.values()}
+    for label in parents & set(paths):
+        paths[label].append(f"{label} itself")
+    return from_paths(paths.values()), {path[-1]: label for label, path in paths.items()}
+
+
 Task = tuple[str, str]  # a concept, and the class of the query
 
 

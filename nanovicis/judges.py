@@ -45,15 +45,15 @@ class LinearJudge:
             gram.diag()[:-1].mean().clamp(min=1e-9).expand(len(gram) - 1), (0, 1)
         ).diag()  # none on the bias
 
-        def fit(ridge: float) -> float:
-            """Returns the error with each photo left out in turn, which has a closed form."""
-            self.inverse = torch.linalg.inv(gram + ridge * penalty)
-            self.weights = self.inverse @ self.x.T @ y
-            self.errors = y - self.x @ self.weights
-            leverage = ((self.x @ self.inverse) * self.x).sum(1, keepdim=True)
-            return float((self.errors / (1 - leverage)).square().sum())
+        def fit(ridge: float) -> tuple[float, Tensor]:
+            """The error with each photo left out in turn, which has a closed form, and the inverse that gives it."""
+            inverse = torch.linalg.inv(gram + ridge * penalty)
+            leverage = ((self.x @ inverse) * self.x).sum(1, keepdim=True)
+            return float(((y - self.x @ (inverse @ (self.x.T @ y))) / (1 - leverage)).square().sum()), inverse
 
-        fit(min([0.01, 0.1, 1.0, 10.0], key=fit))
+        _, self.inverse = min(map(fit, [0.01, 0.1, 1.0, 10.0]), key=lambda fitted: fitted[0])
+        self.weights = self.inverse @ self.x.T @ y
+        self.errors = y - self.x @ self.weights
 
     def inputs(self, features: Tensor) -> Tensor:
         return F.pad(features - self.mean, (0, 1), value=1)

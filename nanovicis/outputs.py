@@ -102,7 +102,11 @@ def is_our_report(path: Path) -> bool:
 def refuse_overwriting(*paths: Path | None) -> None:
     """An output may replace an earlier output, and nothing else."""
     for path in paths:
-        if path and path.exists() and not (is_untouched(path, unsealed=True) or is_our_report(path)):
+        if (
+            path
+            and path.exists()
+            and not (is_untouched(path, unsealed=True) if path.suffix == ".png" else is_our_report(path))
+        ):
             raise ValueError(f"The output would overwrite {path}, which is yours: move it, or write elsewhere.")
 
 

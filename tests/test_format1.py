@@ -80,3 +80,14 @@ def test_an_export_and_a_fine_tuned_model_keep_the_split():
     assert scores("small.pt", "--data", "photos")["title"] == title
     script("train.py", "--dataset", "folder", "--data", "photos", "--init", "small.pt", "--steps", 1, "--out", "run")
     assert scores("run/ckpt.pt")["title"] == title
+
+
+def test_it_finds_its_photos_beside_a_test_folder_and_from_another_folder():
+    title = scores(STORED / "retrieval.pt", "--data", "photos")["title"]
+    shutil.copytree("photos", "split/train")
+    write_photos(Path("split/test"), seed=3)
+    assert scores(STORED / "retrieval.pt", "--data", "split")["title"] == title
+    torch.save(torch.load(STORED / "retrieval.pt") | {"data": "photos"}, "old.pt")
+    assert scores("old.pt", "--data", "split/test")["title"].startswith("30 held-out")
+    script("train.py", "--dataset", "folder", "--data", "split/test", "--init", "old.pt", "--steps", 1, "--out", "run")
+    assert scores("run/ckpt.pt", "--data", "photos")["title"] == title

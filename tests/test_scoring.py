@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, finish, refusal, scores, script, start, torchrun, write_photos
+from helpers import ROOT, finish, refusal, scores, script, start, torchrun, training, write_photos
 
 from eval import Trials, open_model
 from nanovicis.checkpoint import load
@@ -132,3 +132,10 @@ def test_a_table_replaces_only_a_table(tiny_run):
         before = path.read_bytes()
         assert f"would overwrite {path}" in refusal("eval.py", "--ckpt", tiny_run / "ckpt.pt", "--json", path)
         assert path.read_bytes() == before
+
+
+def test_a_val_folder_that_cannot_be_used_does_not_stop_training(train, capsys):
+    write_photos(Path("photos/train"))
+    write_photos(Path("photos"), ["val"], seed=1)
+    train("--final-score")
+    assert "cannot tell how well it does" in capsys.readouterr().out and len(training("run")["losses"]) == 6

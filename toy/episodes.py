@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import zlib
 from collections import defaultdict
 from itertools import chain
 from operator import itemgetter
@@ -18,7 +19,8 @@ SHARES = [0.4, 0.4, 0.2][: len(CONCEPTS)]  # of training's sets
 
 def is_held_out(label: Label) -> bool:
     """A fixed tenth of the pictures, spread over every attribute, that no training ever sees."""
-    return sum(label) % 10 == 0
+    evenly = any(len(values) == 10 for values in ATTRIBUTES.values())  # otherwise, few sums end in zero
+    return (sum(label) if evenly else zlib.crc32(repr(label).encode())) % 10 == 0
 
 
 def title(concept: Concept) -> str:
@@ -52,7 +54,7 @@ class ToyEpisodes:
         context, queries, targets = self.context(rng, concept, size), list[int](), []
         while len(queries) < pairs:
             query = rng.choice(self.queries)
-            target = rng.choice(self.alike[concept][query])
+            target = rng.choice(self.alike[concept][query] or [query])
             if query != target and query not in context and target not in context:
                 queries.append(query)
                 targets.append(target)

@@ -72,8 +72,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default="data/toy", help="folder to draw into (default: %(default)s)")
     out = parser.parse_args().out
-    if len(ATTRIBUTES) < 2 or min(map(len, ATTRIBUTES.values())) < 2:
-        sys.exit("Error: the toy needs two or more ATTRIBUTES, with two or more values each.")
+    if len(ATTRIBUTES) < 2 or min(map(len, ATTRIBUTES.values())) < 2 or len(LABELS) < 30:
+        sys.exit("Error: the toy needs two or more ATTRIBUTES, with two or more values each and 30 pictures in all.")
     pictures, names = {filename(label): draw(**values_of(label)) for label in LABELS}, dict[bytes, str]()
     for name, picture in pictures.items():
         if (twin := names.setdefault(picture.tobytes(), name)) != name:
