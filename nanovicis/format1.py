@@ -86,7 +86,7 @@ class CellAutoencoder(Network):
 
 
 def recover_photos(dataset: Any) -> None:
-    """Give a dataset's upgraded checkpoint the digests of its photos, from this folder or from the one that it names."""
+    """Give a dataset's upgraded checkpoint the digests of its photos, from this folder or the one that it names."""
     stored, original = dataset.stored, Path(dataset.stored["data"])
     expected = stored.pop("fingerprint")
 
