@@ -102,13 +102,13 @@ PRESETS = {
     "toy": replace(
         LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, fit_steps=2500, feature_dim=16,
         latent_channels=16, latent_size=1, patch_tokens=False, width=64, depth=3, head_dim=16,
-        steps=4000, sets=48, pairs=12, max_set_size=7, lr=6e-3, muon_lr=0.02, time_shift=0.3,
+        steps=4400, sets=48, pairs=12, max_set_size=7, lr=6e-3, muon_lr=0.02, time_shift=0.0,
         guidance=1.8, eval_guidance=1.8, flow_steps=24, threads=1, use_gpu=False),
     "tiny": replace(
         LAPTOP, autoencoder="pixels", encoder_size=56, image_size=32, latent_channels=3, cache_patches=True,
         adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,
         steps=3800, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=2.0,
-        guidance=6.0, eval_guidance=6.0, guide_from=0.1, guide_until=0.5, flow_steps=20, eval_episodes=0),
+        guidance=8.0, eval_guidance=8.0, guide_from=0.1, guide_until=0.5, flow_steps=20, eval_episodes=0),
     "retrieval": replace(
         LAPTOP, autoencoder="pca", encoder_size=112, image_size=128, latent_channels=32, latent_size=1,
         patch_tokens=False, width=96, depth=2, head_dim=16, steps=3000, sets=96, pairs=4, max_set_size=7,
