@@ -14,7 +14,7 @@ from nanovicis.optim import Muon, descend, schedule
 from nanovicis.runtime import progress
 
 PATCH, WIDTH, DEPTH, HEADS = 12, 64, 2, 4
-BATCH, KL_WEIGHT = 64, 0.0003
+BATCH, KL_WEIGHT = 64, 0.0005
 REACH = 2  # pixels by which an input may be off, and still be restored to its place
 FAMILIAR = 0.5  # the `relative_error` up to which a picture counts as restored
 
