@@ -76,8 +76,8 @@ class Config:
     muon_lr: float = adjustable(0.0, "Muon's rate, on every matrix whose sides are 32 or more; 0 leaves them to Adam")
     guidance: float = adjustable(3.0, "default guidance scale in sampling")
     eval_guidance: float = adjustable(4.0, "default guidance scale in evaluation")
-    guide_from: float = adjustable(0.0, "the time at which guidance starts; 0 is the noise")
-    guide_until: float = adjustable(1.0, "the time at which it ends; 1 is the data")
+    guide_until: float = adjustable(1.0, "the time at which guidance ends; 0 is the noise, 1 the data")
+    keep_brightness: bool = adjustable(False, "for --autoencoder pixels: guidance may not brighten or dim a picture")
     flow_steps: int = adjustable(50, "Euler steps in sampling")
     eval_episodes: int = adjustable(100, "default results a task in evaluation; 0 shares about 1,000 among the tasks")
     final_score: bool = adjustable(False, "end the run with its score")
@@ -108,7 +108,7 @@ PRESETS = {
         LAPTOP, autoencoder="pixels", encoder_size=56, image_size=32, latent_channels=3, cache_patches=True,
         adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,
         steps=3800, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=2.0,
-        guidance=8.0, eval_guidance=8.0, guide_from=0.1, guide_until=0.5, flow_steps=20, eval_episodes=0),
+        guidance=14.0, eval_guidance=14.0, guide_until=0.3, keep_brightness=True, flow_steps=20, eval_episodes=0),
     "retrieval": replace(
         LAPTOP, autoencoder="pca", encoder_size=112, image_size=128, latent_channels=32, latent_size=1,
         patch_tokens=False, width=96, depth=2, head_dim=16, steps=3000, sets=96, pairs=4, max_set_size=7,
@@ -299,8 +299,11 @@ def flow_sample(velocity: Velocity, noise: Tensor, condition: Tensor, config: Co
         now = step / config.flow_steps
         t = torch.full((len(both),), now, device=x.device)
         free, steered = velocity(torch.cat([x, x]), t, both).chunk(2)
-        guidance = config.guidance if config.guide_from <= now < config.guide_until else 1
-        x = x + (free + guidance * (steered - free)) / config.flow_steps
+        push = (config.guidance - 1) * (steered - free) if now < config.guide_until else torch.zeros_like(x)
+        if config.keep_brightness:  # Departure: drop the part that would only scale the picture's light, above black
+            light = F.normalize((x + (1 - now) * steered + 1).flatten(1), dim=1).view_as(x)
+            push = push - (push * light).sum((1, 2, 3), keepdim=True) * light
+        x = x + (steered + push) / config.flow_steps
     return x
 
 

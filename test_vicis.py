@@ -114,10 +114,19 @@ def test_the_sampler_recovers_a_gaussian_from_its_exact_velocity(guidance):
     assert x.std() == pytest.approx(0.5, abs=0.02)
 
 
-def test_guidance_acts_only_within_its_times():
-    config = Config(guidance=5, guide_from=0.2, guide_until=0.5, flow_steps=10)
+def test_guidance_ends_at_its_time():
+    config = Config(guidance=5, guide_until=0.3, flow_steps=10)
     x = flow_sample(lambda x, t, condition: condition, torch.zeros(1, 1), torch.ones(1, 1), config)
     assert x.item() == pytest.approx(0.3 * 5 + 0.7)
+
+
+def test_guidance_that_keeps_the_brightness_changes_only_the_pattern():
+    def velocity(x, t, condition):  # towards a dark grey picture, or with the condition a middle grey one
+        return torch.where(condition.view(-1, 1, 1, 1) > 0, 0, torch.tensor([-0.6, -0.4])) - x
+
+    config = Config(guidance=3, flow_steps=1, keep_brightness=True)
+    x = flow_sample(velocity, torch.randn(1, 1, 1, 2), torch.ones(1, 1), config)
+    assert x.flatten().tolist() == pytest.approx([0.2, -0.2], abs=1e-6)
 
 
 def test_a_generator_that_predicts_the_target_arrives_there():

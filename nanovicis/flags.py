@@ -19,7 +19,7 @@ from nanovicis.runtime import WORLD, compiler_fault, on_first_rank, say
 
 SETTINGS = {field.name: field for field in fields(Config)}
 MAY_BE_ZERO = {"fit_steps", "adapter_width", "muon_lr", "warmup", "decay", "weight_decay", "time_shift", "seed"}
-MAY_BE_ZERO |= {"guidance", "eval_guidance", "guide_from", "eval_episodes", "micro_sets", "threads"}
+MAY_BE_ZERO |= {"guidance", "eval_guidance", "eval_episodes", "micro_sets", "threads"}
 
 
 class HelpFormatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
@@ -135,6 +135,8 @@ def check(config: Config) -> None:
         raise ValueError("--width and --set-width must be multiples of --head-dim, and of 4.")
     if (config.encoder == "toy") != (config.autoencoder == "toy"):
         raise ValueError("--encoder toy and --autoencoder toy go together.")
+    if config.keep_brightness and config.autoencoder != "pixels":
+        raise ValueError("Only --autoencoder pixels has a brightness to keep: pass --no-keep-brightness.")
     if config.commonality and config.encoder != "released":
         raise ValueError(f"Only {released.NAME} has two ways to read a set: leave out --commonality.")
 
