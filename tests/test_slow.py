@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, finish, script, start, torchrun, write_photos
+from helpers import ROOT, finish, script, start, torchrun, training, write_photos
 from PIL import Image
 
 from experiments.bench import random_batch, random_frozen
@@ -26,7 +26,6 @@ from nanovicis.checkpoint import load
 from nanovicis.folders import list_images
 from nanovicis.images import read_images
 from nanovicis.pretrained import VAE, Classifier, DINOv2
-from nanovicis.splits import training
 from sample import Sampler
 from train import make_objective, make_optimizers, train_step
 
