@@ -34,7 +34,7 @@ def test_it_samples_the_same(home, toy, name):
     sampler = Sampler.of(load(STORED / f"{name}.pt", None), KINDS.get(name, VICIS), "cpu", "cache")
     if name == "retrieval":
         sampler = Sampler.load(STORED / "retrieval.pt", "photos")
-    *context, query = sorted((home / "toy" if name == "toy" else Path("photos")).rglob("*.*"))[:100:20]
+    *context, query = sorted((home / "toy" if name in ("toy", "retrieval") else Path("photos")).rglob("*.*"))[:100:20]
     samples = np.stack(sampler.generate(context, query, samples=3))
     np.testing.assert_allclose(samples, np.load(STORED / f"{name}.npz")["samples"], atol=1)
 

@@ -43,7 +43,8 @@ for name, (kind, command, flags) in RUNS.items():
     sampler = Sampler.of(load(ckpt, None), kind, torch.device("cpu"))
     if name == "retrieval":
         sampler = Sampler.load(ckpt, "photos")
-    *context, query = sorted(Path("data/toy" if name == "toy" else "photos").rglob("*.*"))[:100:20]
+    # Retrieval is asked from outside its gallery, whose photos the stand-in encoder cannot tell from copies.
+    *context, query = sorted(Path("data/toy" if name in ("toy", "retrieval") else "photos").rglob("*.*"))[:100:20]
     record = {"samples": np.stack(sampler.generate(context, query, samples=3))}
     if name == "retrieval":
         script("eval.py", "--ckpt", ckpt, "--json", "scores.json")
