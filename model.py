@@ -53,6 +53,7 @@ class Config:
     set_depth: int = architecture(24, "blocks of the set learner")
     directions: int = architecture(4, "directions that span a concept")
     direction_dim: int = architecture(256, "length of a direction")
+    orthogonal: bool = architecture(False, "make a set's directions orthogonal, so that they cannot fall together")
     adapter_width: int = architecture(0, "hidden width of the MLPs on context and query features; 0 is linear")
     width: int = architecture(1024, "width of the generator")
     depth: int = architecture(24, "blocks of the generator")
@@ -106,9 +107,9 @@ PRESETS = {
         guidance=1.8, eval_guidance=1.8, flow_steps=24, threads=1, use_gpu=False),
     "tiny": replace(
         LAPTOP, autoencoder="pixels", encoder_size=56, image_size=32, latent_channels=3, cache_patches=True,
-        adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,
-        steps=3800, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=2.0,
-        guidance=14.0, eval_guidance=14.0, guide_until=0.3, keep_brightness=True, flow_steps=20, eval_episodes=0),
+        orthogonal=True, adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,
+        steps=3000, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=2.0,
+        guidance=5.0, eval_guidance=5.0, guide_until=0.5, keep_brightness=True, flow_steps=20, eval_episodes=0),
     "retrieval": replace(
         LAPTOP, autoencoder="pca", encoder_size=112, image_size=128, latent_channels=32, latent_size=1,
         patch_tokens=False, width=96, depth=2, head_dim=16, steps=3000, sets=96, pairs=4, max_set_size=7,
@@ -204,7 +205,8 @@ class SetLearner(nn.Module):
         super().__init__()
         width = config.set_width
         self.embed = Adapter(inputs, config.adapter_width, width)
-        self.slots = nn.Parameter(0.02 * torch.randn(config.directions, width))  # one token a direction
+        spread = 1 if config.orthogonal else 0.02  # Gram-Schmidt needs vectors that differ from the start
+        self.slots = nn.Parameter(spread * torch.randn(config.directions, width))  # one token a direction
         self.blocks = nn.Sequential(*(Block(width, width // config.head_dim) for _ in range(config.set_depth)))
         self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, config.direction_dim))
 
@@ -234,6 +236,14 @@ def project(query: Tensor, directions: Tensor) -> Tensor:
     """Sec. 3.2.2: keep of each query (B, P, D) only what lies along its set's directions (B, K, D)."""
     coords = query @ directions.mT  # Eq. 1  (B, P, K)
     return coords @ directions  # Eq. 2  (B, P, D)
+
+
+def gram_schmidt(vectors: Tensor) -> Tensor:
+    """Departure: orthogonal unit vectors (B, K, D). Left free, a small model's directions fall onto one or two."""
+    done = vectors[:, :0]
+    for vector in vectors.split(1, dim=1):
+        done = torch.cat([done, F.normalize(vector - project(vector, done), dim=-1)], dim=1)
+    return done
 
 
 def sinusoids(values: Tensor, width: int) -> Tensor:
@@ -319,10 +329,12 @@ class VICIS(nn.Module):
             set_learner = SetLearner(config, config.feature_dim) if full else LightSetLearner(config, query_map)
             networks = set_learner, query_map, SiT(config)
         self.set_learner, self.query_map, self.generator = networks
+        self.orthogonal = config.orthogonal
 
     def directions(self, context: Tensor) -> Tensor:
         """The concept that each set shows, as unit vectors (B, K, D)."""
-        return F.normalize(self.set_learner(context).float(), dim=-1)
+        vectors = self.set_learner(context).float()
+        return gram_schmidt(vectors) if self.orthogonal else F.normalize(vectors, dim=-1)
 
     def instantiate(self, context: Tensor, query: Tensor) -> Tensor:
         """Each query's value of its set's concept (B, P, D). A set's P pairs share one pass of the set learner."""

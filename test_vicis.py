@@ -72,6 +72,13 @@ def test_the_projection_keeps_only_what_lies_along_the_directions():
     torch.testing.assert_close(project(query + orthogonal, directions), project(query, directions))
 
 
+def test_orthogonal_directions_span_the_set_learners_vectors():
+    model, context = woken(), torch.randn(2, 5, 3, 8)
+    directions, vectors = model.directions(context), model.set_learner(context)
+    torch.testing.assert_close(directions @ directions.mT, torch.eye(SMALL.directions).expand(2, -1, -1))
+    torch.testing.assert_close(project(vectors, directions), vectors)
+
+
 def test_pairs_that_share_a_set_give_the_loss_of_each_pair_alone():
     model, batch = woken(), random_batch()
     alone = [{k: x if k == "context" else x[:, [p]] for k, x in batch.items()} for p in range(4)]

@@ -135,6 +135,8 @@ def check(config: Config) -> None:
         raise ValueError("--width and --set-width must be multiples of --head-dim, and of 4.")
     if (config.encoder == "toy") != (config.autoencoder == "toy"):
         raise ValueError("--encoder toy and --autoencoder toy go together.")
+    if config.orthogonal and config.directions > config.direction_dim:
+        raise ValueError("Orthogonal --directions cannot be more than --direction-dim.")
     if config.keep_brightness and config.autoencoder != "pixels":
         raise ValueError("Only --autoencoder pixels has a brightness to keep: pass --no-keep-brightness.")
     if config.commonality and config.encoder != "released":
