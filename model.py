@@ -103,8 +103,8 @@ PRESETS = {
     "toy": replace(
         LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, fit_steps=2500, feature_dim=16,
         latent_channels=16, latent_size=1, patch_tokens=False, width=64, depth=3, head_dim=16,
-        steps=4000, sets=48, pairs=12, max_set_size=7, lr=6e-3, muon_lr=0.02, weight_decay=0.03, time_shift=0.3,
-        guidance=1.8, eval_guidance=1.8, flow_steps=24, threads=1, use_gpu=False),
+        steps=4000, sets=32, pairs=24, max_set_size=7, lr=6e-3, muon_lr=0.02, decay=0.9, weight_decay=0.03,
+        time_shift=0.0, guidance=1.8, eval_guidance=1.8, flow_steps=24, threads=1, use_gpu=False),
     "tiny": replace(
         LAPTOP, autoencoder="pixels", encoder_size=56, image_size=32, latent_channels=3, cache_patches=True,
         orthogonal=True, adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,
