@@ -211,10 +211,14 @@ class Photos:
         return identified(files, self.cache) if files else None
 
     def files(self, split: str) -> Files:
-        """No photo that the checkpoint has learned from, and no copy of one, is ever in "val"."""
         if split == "val":
-            return splits.held_out(self.listed("val" if self.has_val else "train"), self.stored, self.root)
+            unseen = self.unseen()
+            return splits.in_tree(unseen, self.tree(unseen.classes).classes)
         return splits.training(self.listed("train"), self.stored, self.root, hold_out=not self.has_val)
+
+    def unseen(self) -> Files:
+        """No photo that the checkpoint has learned from, and no copy of one, is ever among these."""
+        return splits.held_out(self.listed("val" if self.has_val else "train"), self.stored, self.root)
 
     def tree(self, classes: Collection[str]) -> Tree:
         """The tree of --hierarchy; or else the checkpoint's, if it has some of these classes; or else their own."""
@@ -233,7 +237,7 @@ class Photos:
             raise ValueError(
                 f"{files.root} gives {len(tree.children)} concept(s), so a context would have nothing to say: sort "
                 f"classes of {splits.FEWEST} or more images into groups, as in animal/cat, animal/dog, vehicle/bus, "
-                "vehicle/car, or let experiments/group_classes.py propose a --hierarchy."
+                "vehicle/car, or let experiments/group_classes.py propose a --hierarchy (docs/data.md)."
             )
         return tree
 

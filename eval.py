@@ -89,7 +89,7 @@ class Trials:
         @functools.cache
         def elsewhere(folder: Path) -> Images:
             other = open_dataset(argparse.Namespace(**vars(args) | {"data": folder}), dataset.stored)
-            return Images(other.files("val"), frozen, args.cache)
+            return Images(other.unseen(), frozen, args.cache)
 
         self.photos, self.tree = photos, dataset.tree(photos.classes)
         self.context = elsewhere(args.context_data) if args.context_data else photos

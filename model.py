@@ -6,7 +6,8 @@
                                                      noise --SiT, a flow (Eq. 3)--> target's latent
 
 The encoder and the autoencoder that makes the latents are frozen; one flow loss trains all the rest.
-Shapes: B sets, N context images, P query-target pairs a set, K directions, T tokens, D width.
+Start reading at `VICIS.loss`, at the end. Shapes: B sets (or pictures), N context images, P query-target pairs a set,
+K directions, T tokens, D a layer's width, and C, H, W the channels and sides of a picture or latent.
 """
 
 from collections.abc import Callable
@@ -233,7 +234,10 @@ class LightSetLearner(SetLearner):
 
 
 def project(query: Tensor, directions: Tensor) -> Tensor:
-    """Sec. 3.2.2: keep of each query (B, P, D) only what lies along its set's directions (B, K, D)."""
+    """Sec. 3.2.2: keep of each query (B, P, D) only what lies along its set's directions (B, K, D).
+
+    The paper does not make them orthogonal, so what lies along several of them counts several times.
+    """
     coords = query @ directions.mT  # Eq. 1  (B, P, K)
     return coords @ directions  # Eq. 2  (B, P, D)
 
@@ -286,7 +290,8 @@ class SiT(nn.Module):
         for block in self.blocks:
             x = block(x, steer)
         shift, scale = self.modulation(steer).chunk(2, dim=-1)
-        x = self.out(F.layer_norm(x[:, : self.side**2], x.shape[-1:]) * (1 + scale) + shift)
+        x = x[:, : self.side**2]  # the latent's own tokens, if a subclass has added others
+        x = self.out(F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift)
         output = F.pixel_shuffle(x.mT.unflatten(2, (self.side, self.side)), self.patch).float()
         if self.predict_target:  # Departure (Li and He, 2025): a narrow network need not carry the noise through
             return (output - latents) / (1 - t[:, None, None, None]).clamp(min=0.1)
@@ -310,8 +315,9 @@ def flow_sample(velocity: Velocity, noise: Tensor, condition: Tensor, config: Co
         t = torch.full((len(both),), now, device=x.device)
         free, steered = velocity(torch.cat([x, x]), t, both).chunk(2)
         push = (config.guidance - 1) * (steered - free) if now < config.guide_until else torch.zeros_like(x)
-        if config.keep_brightness:  # Departure: drop the part that would only scale the picture's light, above black
-            light = F.normalize((x + (1 - now) * steered + 1).flatten(1), dim=1).view_as(x)
+        if config.keep_brightness:  # Departure: drop the part that would only scale the picture's light
+            above_black = x + (1 - now) * steered + 1  # the picture that this velocity leads to; black is -1
+            light = F.normalize(above_black.flatten(1), dim=1).view_as(x)
             push = push - (push * light).sum((1, 2, 3), keepdim=True) * light
         x = x + (steered + push) / config.flow_steps
     return x
@@ -339,7 +345,7 @@ class VICIS(nn.Module):
     def instantiate(self, context: Tensor, query: Tensor) -> Tensor:
         """Each query's value of its set's concept (B, P, D). A set's P pairs share one pass of the set learner."""
         directions = self.directions(context)
-        with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):  # all rests on K numbers: use fp32
+        with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):  # bf16 would blur the coordinates
             return project(self.query_map(query.float()), directions)
 
     def loss(self, batch: Batch) -> Tensor:

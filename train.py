@@ -220,6 +220,7 @@ def prepare(args: argparse.Namespace, config: Config, stored: Stored, dataset: A
     tree = dataset.trainable(images.files)
     if unused := ", ".join(sorted(set(files.classes) - set(tree.classes))):
         say(f"Leaving out classes that are not in the tree, or have under {splits.FEWEST} images: {unused}")
+        images.rows = images.files.only({label: images.classes[label] for label in tree.classes}).rows()
     if stored.get("tree") and stored["tree"] != tree.children:
         raise ValueError("--hierarchy differs from the resumed run's: leave it out, or use --init.")
     say(f"{len(tree.children)} concepts, with {len(tree.parent)} instantiations.")

@@ -24,6 +24,7 @@ from nanovicis.runtime import say
 CLUTTER = re.compile(r"^\.|^__MACOSX$|^@eaDir$|^Icon\r$|\.(txt|md|xml|xmp|aae|db|ini|tar|zip)$", re.I)
 OUTPUTS = re.compile(rf"^{re.escape(LOCK)}$|\.(pt|csv|json|npy|rows|gaps|tmp)$", re.I)  # the kinds that we write
 SPLIT = re.compile(r"(.*[ _-])?(train|val|test)(?:ing|id|idation)?([ _-].*|\d+|set|data)?", re.I)
+LIKE_A_SPLIT = re.compile(rf"{SPLIT.pattern}|eval(uation)?|dev|hold[ _-]?out|held[ _-]?out|learn(ing)?", re.I)
 SHARD = 512  # images in one file of the cache
 
 Classes = dict[str, np.ndarray]  # class -> its rows
@@ -154,7 +155,7 @@ def find_splits(root: Path) -> dict[str, Path]:
 def refuse_stray_splits(folder: Path) -> None:
     """Among classes, a split shows by its partner's name, or by a sibling that has the same subfolders."""
     names, stray = subfolders(folder), list(split_folders(folder).values())
-    for name in filter(SPLIT.fullmatch, names) if len(stray) < 2 else ():
+    for name in filter(LIKE_A_SPLIT.fullmatch, names) if len(stray) < 2 else ():
         inside = set(subfolders(folder / name))
         twins = [folder / other for other in names if other != name and inside & set(subfolders(folder / other))]
         stray = [folder / name, *twins] if twins else stray

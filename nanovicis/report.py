@@ -78,7 +78,7 @@ def verdict(score: Callable[[Results], Scores], played: dict[str, Results], held
     `held_out` is the usual number of photos in a class. A control meets the model on the tasks that both have.
     """
     if held_out < 5:
-        return f"Some {held_out:.0f} held-out photos a class are too few to tell whether the model works: add more."
+        return f"Some {held_out:.0f} held-out photos a class are too few to tell whether the model works: it takes 5."
     ours, lead = next(iter(played.values())), ""
     for name, meaning in CONTROLS.items():
         if name not in played:
@@ -87,10 +87,10 @@ def verdict(score: Callable[[Results], Scores], played: dict[str, Results], held
             with_intervals(score, results) for results in ({task: ours[task] for task in played[name]}, played[name])
         ]
         mine, theirs = (scores["per_concept"] for scores in both)
-        figures = f"{mine:.0f} per concept against {theirs:.0f}"
+        figures = f"{mine:.0f} per concept against {theirs:.0f}, on the tasks that both have"
         if mine - theirs <= math.hypot(*(scores["per_concept_ci"] for scores in both)):
             return f"The model does not beat the control `{name}` ({figures}), so {meaning}."
-        lead = lead or f"The model beats the control `{name}` ({figures}, on the tasks that have one)"
+        lead = lead or f"The model beats the control `{name}` ({figures})"
     if "wrong context" not in played:
         return "Each concept lies above or below all others, so there is no wrong context to show that the set is used."
     return f"{lead}, so it does use the set."

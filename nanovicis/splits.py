@@ -1,5 +1,7 @@
 """Which photos train and which are held out. A photo is known by the digest of its bytes, whatever it is called."""
 
+import textwrap
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -82,3 +84,11 @@ def held_out(files: Files | None, stored: dict[str, Any], root: Path) -> Files:
     if not unseen.classes:
         raise ValueError(f"The model was trained on every photo in {files.root}: held-out photos must be new ones.")
     return unseen
+
+
+def in_tree(files: Files, classes: Collection[str]) -> Files:
+    """Held-out photos of a class that the tree lacks could only count as wrong results."""
+    known = files.only({label: rows for label, rows in files.classes.items() if label in classes})
+    if known.classes and (strays := ", ".join(sorted(set(files.classes) - set(known.classes)))):
+        say(f"Leaving out held-out classes of {files.root} that are not in the tree: {textwrap.shorten(strays, 300)}")
+    return known if known.classes else files

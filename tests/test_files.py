@@ -153,9 +153,9 @@ def test_a_train_can_be_a_class_and_splits_below_the_top_are_refused():
     assert list_split(write_photos(Path("things"), classes, 1), "train", True).labels() == classes
     with pytest.raises(ValueError, match=r"cat/train and .*cat/val are splits"):
         list_split(write_photos(Path("pets"), ["cat/train", "cat/val", "dog/train", "dog/val"], 1), "train", True)
-    for other in "dev", "val_set":
+    for one, other in ("train", "dev"), ("train", "val_set"), ("learn", "eval"), ("photos", "holdout"):
         with pytest.raises(ValueError, match="are splits"):
-            list_split(write_photos(Path(f"with {other}"), ["train/cat", f"{other}/cat"], 1), "train", True)
+            list_split(write_photos(Path(f"with {other}"), [f"{one}/cat", f"{other}/cat"], 1), "train", True)
 
 
 def test_accents_match_however_they_are_encoded():

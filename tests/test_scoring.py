@@ -116,6 +116,16 @@ def test_without_its_val_folder_a_model_is_not_scored_on_training_photos(home, t
     assert "trained on every photo in" in refusal("eval.py", "--ckpt", "run/ckpt.pt")
 
 
+def test_a_class_outside_the_tree_is_named_and_neither_counted_nor_retrieved(home, train, capsys):
+    shutil.copytree(home / "my photos", "photos")
+    Path("photos/val/animal/cat").rename("photos/val/animal/Katze")
+    write_photos(Path("photos/train"), ["vehicle/van"], count=2, seed=7)
+    train()
+    output = capsys.readouterr().out
+    assert "not in the tree: animal/Katze" in output and "30 images train and 48 are held out" in output
+    assert held_out() == 48
+
+
 def test_our_outputs_inside_the_data_folder_are_no_data(train):
     before = list(list_images(write_photos(Path("photos"), count=10)))
     train("--out", "photos/runs/one", "--cache", "photos/cache")
