@@ -89,6 +89,8 @@ def held_out(files: Files | None, stored: dict[str, Any], root: Path) -> Files:
 def in_tree(files: Files, classes: Collection[str]) -> Files:
     """Held-out photos of a class that the tree lacks could only count as wrong results."""
     known = files.only({label: rows for label, rows in files.classes.items() if label in classes})
-    if known.classes and (strays := ", ".join(sorted(set(files.classes) - set(known.classes)))):
+    if not known.classes:  # scoring then says what is missing
+        return files
+    if strays := ", ".join(sorted(set(files.classes) - set(known.classes))):
         say(f"Leaving out held-out classes of {files.root} that are not in the tree: {textwrap.shorten(strays, 300)}")
-    return known if known.classes else files
+    return known
