@@ -86,10 +86,10 @@ def test_after_a_rank_dies_one_process_continues_the_same_run(tiny, unbroken):
     assert_same_run("run", unbroken)
 
 
-def test_gradients_are_exchanged_once_a_step():
+def test_gradients_are_exchanged_once_a_step_and_the_group_ends_before_python():
     Path("count.py").write_text(f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
-import torch, train, types
+import torch, train, types, weakref
 from nanovicis import runtime
 from test_vicis import SMALL, random_batch, woken
 device, calls = runtime.pick_device("cpu"), []
@@ -100,9 +100,10 @@ def count(_, bucket):
     future.set_result(bucket.buffer())
     return future
 objective.register_comm_hook(None, count)
-train.train_step(objective, [], [(1 / 6, random_batch()) for _ in range(3)], 1.0)
+group = weakref.ref(runtime.patient_group())
+runtime.run(lambda: train.train_step(objective, [], [(1 / 6, random_batch()) for _ in range(3)], 1.0))
 assert sum(calls) == 1, calls
-torch.distributed.destroy_process_group()
+assert group() is None, "its threads can abort the exit"
 """)
     finish(start(*torchrun("--nproc_per_node=2"), "count.py"))
 
