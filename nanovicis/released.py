@@ -36,7 +36,7 @@ NAMES = {  # theirs -> ours
 
 
 def rms(x: Tensor) -> Tensor:
-    return x * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + 1e-6)
+    return F.rms_norm(x.float(), x.shape[-1:], eps=1e-6)
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -70,7 +70,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, positions: Tensor, steer: Tensor) -> Tensor:
         qkv = self.qkv_proj(rms(x) * (1 + self.gain(steer))).unflatten(-1, (3, len(self.scale), -1))
         qk, v = qkv[:, :, :2], qkv[:, :, 2]  # (B, T, 2, heads, head_dim)
-        qk = qk * torch.sqrt(self.scale[:, None] / (qk.float().square().sum(-1, keepdim=True) + 1e-6))
+        qk = qk * torch.sqrt(self.scale[:, None] / (qk.float().norm(dim=-1, keepdim=True).square() + 1e-6))
         angles = (positions[:, None, :, None] * self.freqs.transpose(0, 1)).flatten(2)  # (T, heads, y's then x's)
         angles = angles.bfloat16().float()[:, None]  # rounded, as they were in training
         cos, sin, count = angles.cos(), angles.sin(), angles.shape[-1]
@@ -90,7 +90,8 @@ class FeedForward(nn.Module):
         )
 
     def forward(self, x: Tensor, steer: Tensor) -> Tensor:
-        value, gate = self.up_proj(rms(x) * (1 + self.gain(steer))).chunk(2, dim=-1)
+        x = rms(x) * (1 + self.gain(steer))
+        value, gate = (F.linear(x, half) for half in self.up_proj.weight.chunk(2))  # on a CPU, faster than one product
         return self.down_proj(value * F.silu(gate))
 
 
