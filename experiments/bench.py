@@ -43,8 +43,7 @@ from nanovicis.runtime import autocast, pick_device, run, synchronize
 from train import make_objective, make_optimizers, pieces, train_step
 
 PAPER_SETS, PAPER_PAIRS = 74_000 * 80, 30  # the paper's schedule
-
-
+TURNS = 9
 BENCHED = PRESETS | {"released": replace(released.CONFIG, encoder_size=224)}
 
 
@@ -163,18 +162,26 @@ def peak_gb(device: torch.device) -> float:
 
 
 def time_sampling(config: Config, args: argparse.Namespace, device: torch.device) -> dict[str, float]:
-    """One picture's flow, extrapolated from one Euler step with guidance."""
-    generator, peak = make_model(VICIS, config, {}).generator.requires_grad_(False).to(device), peak_flops(device)
+    """One picture's flow, extrapolated from one Euler step with guidance, beside a plain matrix product.
+
+    A machine's speed drifts, so the two are timed in turns.
+    """
+    generator = make_model(VICIS, config, {}).generator.requires_grad_(False).to(device)
     noise, condition = torch.randn(1, *config.latent_shape).to(device), torch.randn(1, config.direction_dim).to(device)
     one_step = partial(flow_sample, generator, noise, condition, replace(config, flow_steps=1))
+    side, steps, products = 8192 if device.type == "cuda" else 1024, [], []
+    square = torch.ones(side, side, device=device)
     with autocast(device):
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             one_step()
-        taken = seconds(one_step, device, args.seconds)
+        for _ in range(TURNS):
+            steps.append(seconds(one_step, device, args.seconds / TURNS))
+            products.append(seconds(lambda: square @ square, device, args.seconds / TURNS))
+    taken, product_rate = statistics.median(steps), 2 * side**3 / statistics.median(products)
     return {
-        "device_gflops": peak / 1e9,
+        "product_gflops": product_rate / 1e9,
         "seconds_to_sample_a_latent": taken * config.flow_steps,
-        "sampling_utilisation": counter.get_total_flops() / taken / peak,
+        "sampling_utilisation": counter.get_total_flops() / taken / product_rate,
     }
 
 
@@ -211,6 +218,7 @@ def time_training(config: Config, args: argparse.Namespace, device: torch.device
         "gain_from_tuning": cached / ours,
         "speedup": plain / ours,
         "pairs_a_second": config.sets * config.pairs / ours,
+        "device_gflops": peak / 1e9,
         "utilisation": flops / ours / peak,
         "peak_memory_gb": memory,
         "device_hours_for_the_papers_schedule": paper_flops / (flops / ours) / 3600,

@@ -16,6 +16,8 @@ import torch
 import torch.nn.functional as F
 from helpers import CLASSES, nearest_class, refusal, script, write_photos
 from PIL import Image
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from experiments import bench, concept_space, edits, few_shot, fisher, generalise, interpolate, two_objects
 from experiments.study import Study, principal_axes
@@ -176,6 +178,18 @@ def test_the_benchmark_gives_each_variant_its_own_time(monkeypatch):
     args = SimpleNamespace(set_size=4, compile=False, recompute=False, seconds=1, busy=False)
     figures = bench.time_training(replace(PRESETS["toy"], sets=2, pairs=3), args, torch.device("cpu"))
     assert (figures["seconds_ours"], figures["seconds_cached"], figures["speedup"]) == (1, 1, 1 + 2 * (4 + 3 + 3))
+
+
+def test_the_benchmark_sets_sampling_against_a_product_on_the_same_machine(monkeypatch):
+    def seconds(work, *_):
+        """A machine that does one GFLOP a second, whatever the work."""
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            work()
+        return counter.get_total_flops() / 1e9
+
+    monkeypatch.setattr(bench, "seconds", seconds)
+    figures = bench.time_sampling(SMALL, SimpleNamespace(seconds=1), torch.device("cpu"))
+    assert (figures["product_gflops"], figures["sampling_utilisation"]) == pytest.approx((1, 1))
 
 
 def test_visual_prompting_builds_at_the_papers_size_and_reads_every_cell():
