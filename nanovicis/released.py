@@ -90,9 +90,9 @@ class FeedForward(nn.Module):
         )
 
     def forward(self, x: Tensor, steer: Tensor) -> Tensor:
-        x = rms(x) * (1 + self.gain(steer))
-        value, gate = (F.linear(x, half) for half in self.up_proj.weight.chunk(2))  # on a CPU, faster than one product
-        return self.down_proj(value * F.silu(gate))
+        tokens = (rms(x) * (1 + self.gain(steer))).flatten(0, 1)
+        value, gate = (self.up_proj.weight @ tokens.T).chunk(2)  # a token in each column: a CPU does this faster
+        return self.down_proj((value * F.silu(gate)).T).view_as(x)
 
 
 class Layer(nn.Module):
