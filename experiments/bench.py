@@ -44,7 +44,7 @@ from nanovicis.runtime import autocast, pick_device, run, synchronize
 from train import make_objective, make_optimizers, pieces, train_step
 
 PAPER_SETS, PAPER_PAIRS = 74_000 * 80, 30  # the paper's schedule
-TURNS = 9
+TURNS = 9  # how often sampling and the plain product are each timed
 BENCHED = PRESETS | {"released": replace(released.CONFIG, encoder_size=224)}
 
 
@@ -180,9 +180,9 @@ def time_sampling(config: Config, args: argparse.Namespace, device: torch.device
             products.append(seconds(lambda: square @ square, device, args.seconds / TURNS))
     taken, product_rate = statistics.median(steps), 2 * side**3 / statistics.median(products)
     return {
-        "product_gflops": product_rate / 1e9,
         "seconds_to_sample_a_latent": taken * config.flow_steps,
-        "sampling_utilisation": counter.get_total_flops() / taken / product_rate,
+        "median_product_gflops": product_rate / 1e9,
+        "sampling_share_of_that_rate": counter.get_total_flops() / taken / product_rate,
     }
 
 
@@ -219,7 +219,7 @@ def time_training(config: Config, args: argparse.Namespace, device: torch.device
         "gain_from_tuning": cached / ours,
         "speedup": plain / ours,
         "pairs_a_second": config.sets * config.pairs / ours,
-        "device_gflops": peak / 1e9,
+        "device_peak_gflops": peak / 1e9,
         "utilisation": flops / ours / peak,
         "peak_memory_gb": memory,
         "device_hours_for_the_papers_schedule": paper_flops / (flops / ours) / 3600,
@@ -256,9 +256,9 @@ def main() -> None:
     add("--micro-sets", type=at_least(1), help="most sets on the device at once (default: the preset's)")
     add("--recompute", action="store_true", help="activation checkpointing")
     add("--compile", action=argparse.BooleanOptionalAction, help="compile our step (default: as train.py)")
-    add("--seconds", type=at_least(1), default=10, help="how long to time each variant; at least one step runs")
+    add("--seconds", type=at_least(1), default=10, help="the least time for which each variant is timed")
     add("--count-only", action="store_true", help="count parameters, FLOPs and memory, and run nothing")
-    add("--sampling-only", action="store_true", help="time sampling, and no training")
+    add("--sampling-only", action="store_true", help="time sampling alone, with the threads of sample.py")
     add("--busy", action="store_true", help="in place of the baselines, time our step beside a process that spins")
     add("--json", type=Path, help="also save the figures here")
     args = parser.parse_args()

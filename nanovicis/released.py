@@ -70,7 +70,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, positions: Tensor, steer: Tensor) -> Tensor:
         qkv = self.qkv_proj(rms(x) * (1 + self.gain(steer))).unflatten(-1, (3, len(self.scale), -1))
         qk, v = qkv[:, :, :2], qkv[:, :, 2]  # (B, T, 2, heads, head_dim)
-        qk = qk * torch.sqrt(self.scale[:, None] / (qk.float().norm(dim=-1, keepdim=True).square() + 1e-6))
+        length = qk.float().norm(dim=-1, keepdim=True)
+        qk = qk * torch.sqrt(self.scale[:, None] / (length**2 + 1e-6))
         angles = (positions[:, None, :, None] * self.freqs.transpose(0, 1)).flatten(2)  # (T, heads, y's then x's)
         angles = angles.bfloat16().float()[:, None]  # rounded, as they were in training
         cos, sin, count = angles.cos(), angles.sin(), angles.shape[-1]
@@ -91,7 +92,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, steer: Tensor) -> Tensor:
         tokens = (rms(x) * (1 + self.gain(steer))).flatten(0, 1)
-        value, gate = (self.up_proj.weight @ tokens.T).chunk(2)  # a token in each column: a CPU does this faster
+        value, gate = (self.up_proj.weight @ tokens.T).chunk(2)  # weights on the left: a few percent faster in MKL
         return self.down_proj((value * F.silu(gate)).T).view_as(x)
 
 

@@ -36,7 +36,7 @@ def run(main: Callable[[], object], memory_advice: str = "use a smaller preset")
     if dist.is_initialized():
         gather(None)  # no rank leaves while another still talks to it
         dist.destroy_process_group()
-        patient_group.cache_clear()  # ends its threads now: one that frees a tensor while Python exits aborts it
+        patient_group.cache_clear()  # ends its threads, which abort the process if they still work as Python exits
 
 
 def pick_device(name: str = "auto", use_gpu: bool = True) -> torch.device:

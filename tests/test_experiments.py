@@ -182,14 +182,17 @@ def test_the_benchmark_gives_each_variant_its_own_time(monkeypatch):
 
 def test_the_benchmark_sets_sampling_against_a_product_on_the_same_machine(monkeypatch):
     def seconds(work, *_):
-        """A machine that does one GFLOP a second, whatever the work."""
+        """A machine that does 1 GFLOP a second in its first turn, 2 in the next, and so on."""
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             work()
-        return counter.get_total_flops() / 1e9
+        flops.append(counter.get_total_flops())
+        return flops[-1] / 1e9 / ((len(flops) + 1) // 2)
 
+    flops = []
     monkeypatch.setattr(bench, "seconds", seconds)
     figures = bench.time_sampling(SMALL, SimpleNamespace(seconds=1), torch.device("cpu"))
-    assert (figures["product_gflops"], figures["sampling_utilisation"]) == pytest.approx((1, 1))
+    assert (figures["median_product_gflops"], figures["sampling_share_of_that_rate"]) == pytest.approx((5, 1))
+    assert figures["seconds_to_sample_a_latent"] == pytest.approx(SMALL.flow_steps * flops[0] / 5e9)
 
 
 def test_visual_prompting_builds_at_the_papers_size_and_reads_every_cell():

@@ -109,6 +109,19 @@ def test_known_answers(inputs):
     np.testing.assert_allclose(np.stack(answers), ANSWERS, atol=2e-4)
 
 
+def test_bf16_gives_nearly_the_same_velocity_and_gradients():
+    generator, outcomes = Sampler.load("model.pt", device="cpu").model.generator.requires_grad_(), []
+    torch.manual_seed(0)
+    latents, t, condition = torch.randn(2, 4, 4, 4), torch.rand(2), torch.randn(2, 8)
+    for bf16 in False, True:
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            velocity = generator(latents, t, condition)
+        gradients = torch.autograd.grad((velocity - latents).square().mean(), list(generator.parameters()))
+        outcomes.append([velocity, torch.cat([gradient.flatten() for gradient in gradients])])
+    for exact, rounded in zip(*outcomes, strict=True):
+        assert 0 < (rounded - exact).norm() / exact.norm() < 0.1
+
+
 def test_the_name_downloads_once_and_says_so(monkeypatch, capsys):
     downloads = []
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: "model.pt" if downloads else None)
