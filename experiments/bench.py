@@ -36,7 +36,7 @@ from model import PRESETS, VICIS, Batch, Config, ViT, flow_sample
 from nanovicis import released
 from nanovicis.checkpoint import make_model
 from nanovicis.flags import at_least, flags, should_compile
-from nanovicis.meter import peak_flops, set_flops
+from nanovicis.meter import peak_flops, plain_product, set_flops
 from nanovicis.networks import Network
 from nanovicis.outputs import refuse_overwriting, save_json
 from nanovicis.pretrained import DINOv2, vae_half
@@ -170,15 +170,15 @@ def time_sampling(config: Config, args: argparse.Namespace, device: torch.device
     generator = make_model(VICIS, config, {}).generator.requires_grad_(False).to(device)
     noise, condition = torch.randn(1, *config.latent_shape).to(device), torch.randn(1, config.direction_dim).to(device)
     one_step = partial(flow_sample, generator, noise, condition, replace(config, flow_steps=1))
-    side, steps, products = 8192 if device.type == "cuda" else 1024, [], []
-    square = torch.ones(side, side, device=device)
+    product, product_flops = plain_product(device)
+    steps, products = [], []
     with autocast(device):
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             one_step()
         for _ in range(TURNS):
             steps.append(seconds(one_step, device, args.seconds / TURNS))
-            products.append(seconds(lambda: square @ square, device, args.seconds / TURNS))
-    taken, product_rate = statistics.median(steps), 2 * side**3 / statistics.median(products)
+            products.append(seconds(product, device, args.seconds / TURNS))
+    taken, product_rate = statistics.median(steps), product_flops / statistics.median(products)
     return {
         "seconds_to_sample_a_latent": taken * config.flow_steps,
         "median_product_gflops": product_rate / 1e9,

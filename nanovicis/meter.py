@@ -3,7 +3,7 @@
 import csv
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -30,21 +30,28 @@ def set_flops(model: Any, frozen: Any, batch: Batch) -> float:
     return encoding + 3 * (counter.get_total_flops() - encoding)
 
 
+def plain_product(device: torch.device) -> tuple[Callable[[], object], int]:
+    """A matrix product that is large enough to fill the device, and its FLOPs."""
+    side = 8192 if device.type == "cuda" else 1024
+    x = torch.ones(side, side, device=device)
+    return lambda: torch.mm(x, x), 2 * side**3
+
+
 @cache
 def peak_flops(device: torch.device) -> float:
     """A known card's rate from its data sheet, and elsewhere the best of a few matrix products."""
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     if rate := next((rate for name, rate in CARDS.items() if name in card), None):
         return rate
-    side, seconds = 8192 if card else 1024, []
-    x = torch.ones(side, side, device=device)
+    product, flops = plain_product(device)
+    seconds = []
     with autocast(device):
         for _ in range(8):
             start = time.perf_counter()
-            torch.mm(x, x)
+            product()
             synchronize(device)
             seconds.append(time.perf_counter() - start)
-    return 2 * side**3 / min(seconds)
+    return flops / min(seconds)
 
 
 class Meter:
