@@ -74,6 +74,27 @@ def test_two_nodes_with_accumulation_and_a_cold_cache_train_as_one_process(tiny,
     assert_same_run("run", tiny_run)
 
 
+def test_two_ranks_and_pieces_give_the_gradient_of_one_process(tiny, tiny_run):
+    """It is taken before clipping and Adam, which would both hide a wrong scale."""
+    Path("spy.py").write_text(f"""
+import os, runpy, sys, torch
+sys.path.insert(0, {str(ROOT)!r})
+def spy(parameters, *limits, clip=torch.nn.utils.clip_grad_norm_):
+    parameters = list(parameters)
+    name = "{{}} of {{}}.pt".format(os.environ.get("RANK", 0), os.environ.get("WORLD_SIZE", 1))
+    torch.save(torch.cat([parameter.grad.flatten() for parameter in parameters]), name)
+    return clip(parameters, *limits)
+torch.nn.utils.clip_grad_norm_ = spy
+runpy.run_path({str(TRAIN)!r}, run_name="__main__")
+""")
+    flags = ["spy.py", *tiny, "--init", tiny_run / "ckpt.pt", "--steps", 1]
+    finish(start(*flags, "--out", "one"))
+    finish(start(*torchrun("--nproc_per_node=2"), *flags, "--out", "two", "--micro-sets", 2))
+    alone = torch.load("0 of 1.pt")
+    for rank in 0, 1:
+        assert (torch.load(f"{rank} of 2.pt") - alone).norm() < 1e-4 * alone.norm()
+
+
 def test_after_a_rank_dies_one_process_continues_the_same_run(tiny, unbroken):
     Path("rank.sh").write_text('echo $$ > pid$RANK; exec "$@"')
     launch = [*torchrun("--nproc_per_node=2", "--no-python"), "sh", "rank.sh", sys.executable]
