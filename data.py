@@ -1,146 +1,111 @@
-"""From image files to training batches: list a dataset, run the frozen networks once, then draw the episodes.
+"""From images to training batches. An episode is a context set, some queries, and a target for each query.
 
-Labels choose which images meet in an episode. They go no further: a batch holds pixels and what was made of them.
+Labels choose which images meet in an episode. They go no further: a batch holds what frozen networks made of pixels.
+An image is a number here, its row. `Images` turns rows into the encoder's features and the autoencoder's latents,
+which it has computed once and keeps on the disk.
 """
 
-import argparse
-import functools
+import math
 import random
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
-from model import CONDITION_DROPOUT, Batch, Config
-from nanovicis import format1, hierarchy, splits
-from nanovicis.cache import encoded, identified
-from nanovicis.checkpoint import Stored
-from nanovicis.folders import Files, list_split
+from model import Batch
+from nanovicis.attributes import Attributes, Concept
+from nanovicis.catalogue import Table
+from nanovicis.datasets import Dataset, ImageNet, Photos
+from nanovicis.folders import Files
+from nanovicis.frozen import Images
 from nanovicis.hierarchy import Tree
-from nanovicis.images import read_images
-from nanovicis.networks import PCA, Pixels, restore
-from nanovicis.pretrained import VAE, DINOv2
-from nanovicis.released import TAESD, ReleasedEncoder
-from nanovicis.runtime import RANK, WORLD, on_first_rank, say
-from toy.autoencoder import Autoencoder
+from nanovicis.presets import Config
+from nanovicis.runtime import RANK, WORLD
 from toy.dataset import Toy
 
-
-def make_network(name: str, config: Config, role: str) -> Any:
-    """The frozen network that `name` stands for, as the "encoder" or the "autoencoder". See `Network`."""
-    match name, role:
-        case "toy", _:
-            return Autoencoder(config.image_size, config.latent_channels, config.fit_steps)
-        case "toy-1", _:
-            return format1.CellAutoencoder(config.latent_channels)
-        case "released", _:
-            with torch.device("meta"):  # their weights always come with a checkpoint
-                return ReleasedEncoder(config) if role == "encoder" else TAESD(config.image_size)
-        case "pixels", "autoencoder":
-            return Pixels(config.image_size)
-        case "pca", "autoencoder":
-            return PCA(config.feature_dim, config.latent_channels)
-    return DINOv2.load(name, config.encoder_size) if role == "encoder" else VAE(name, config.image_size)
+DATASETS: dict[str, type[Dataset]] = {"toy": Toy, "folder": Photos, "table": Table, "imagenet": ImageNet}
+CONDITION_DROPOUT = 0.1  # the share of pairs that train the flow with no condition, which guidance needs
 
 
-class Frozen:
-    """The two networks that VICIS does not train: an encoder that gives features, an autoencoder that gives latents."""
-
-    def __init__(self, config: Config, device: torch.device, stored: Stored):
-        """`self.config` has the sizes that the networks state. A checkpoint holds all unpublished weights."""
-        self.encoder = make_network(config.encoder, config, "encoder")
-        config = replace(config, feature_dim=self.encoder.shape[0], encoder_size=self.encoder.size)
-        both = hasattr(self.encoder, "decode") and config.autoencoder == config.encoder
-        self.autoencoder = self.encoder if both else make_network(config.autoencoder, config, "autoencoder")
-        self.config = replace(config, latent_channels=self.autoencoder.shape[0], latent_size=self.autoencoder.shape[1])
-        if config.patch_tokens and not self.encoder.patches:
-            raise ValueError(f"The encoder {config.encoder} has no patch tokens: pass --no-patch-tokens.")
-        self.device, self.retrieves = device, not hasattr(self.autoencoder, "decode")
-        self.context_is_cached = config.cache_patches or not config.patch_tokens
-        roles = {"autoencoder": self.autoencoder} | ({} if both else {"encoder": self.encoder})
-        self.unpublished = nn.ModuleDict({role: network for role, network in roles.items() if not network.source})
-        if stored:
-            restore(lambda: self.unpublished, stored["fitted"], stored["path"])
-        self.encoder.requires_grad_(False).to(device)
-        self.autoencoder.requires_grad_(False).to("cpu" if self.retrieves else device)  # the loader runs the PCA
-
-    def tokens(self, pictures: Tensor) -> Tensor:
-        """The set learner's input (B, N, T, D), from pictures (B, N, 3, H, W)."""
-        tokens = self.encoder(pictures.flatten(0, 1).to(self.device)).unflatten(0, pictures.shape[:2])
-        return tokens[:, :, 1:] if self.config.patch_tokens else tokens[:, :, :1]
-
-    def set_tokens(self, sets: Tensor) -> Tensor:
-        """The set learner's input, from what `Images.sets` gives."""
-        return sets.to(self.device) if self.context_is_cached else self.tokens(sets)
-
-    def features(self, pictures: Tensor) -> Tensor:
-        """The CLS tokens (B, D) of pictures (B, 3, H, W)."""
-        return torch.cat([self.encoder(part.to(self.device))[:, 0] for part in pictures.split(32)])
-
-
-class Images:
-    """Images as the model meets them. Rows index all the files; `classes` holds the readable ones of this split."""
-
-    def __init__(self, files: Files, frozen: Frozen, cache: str | Path):
-        self.frozen, self.cache, encoder = frozen, cache, frozen.encoder
-        kept = 1 + encoder.patches if frozen.config.patch_tokens and frozen.config.cache_patches else 1  # tokens
-        shape = kept, frozen.config.feature_dim
-        self.table = encoded(files, cache, encoder, lambda x: encoder(x.to(frozen.device))[:, :kept], shape)
-        unreadable = np.intersect1d(files.rows(), list(self.table.complaints)).astype(int).tolist()
-        if complaints := [self.table.complaints[row] for row in unreadable]:
-            say("\n  ".join([f"Going on without {len(complaints)} unreadable file(s):", *complaints]))
-        self.files = files.only({label: rows[~np.isin(rows, unreadable)] for label, rows in files.classes.items()})
-        self.classes, self.rows = self.files.classes, self.files.rows()
-        if not self.classes:
-            raise ValueError(f"{files.root} holds no readable image: save them as JPEG or PNG.")
-
-    def pictures(self, rows: Iterable[int], size: int) -> Tensor:
-        return read_images((self.files[row] for row in rows), size)
-
-    def features(self, rows: Any) -> Tensor:
-        return torch.from_numpy(self.table[rows][..., 0, :]).float()
-
-    def sets(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        """Cached tokens (B, N, T, D), or pictures where those are too large to cache (0.5 MB an image in `L`)."""
-        if not self.frozen.context_is_cached:
-            return torch.stack([self.pictures(one_set, self.frozen.encoder.size) for one_set in rows])
-        tokens = torch.from_numpy(self.table[rows]).float()
-        return tokens[:, :, 1:] if self.frozen.config.patch_tokens else tokens
-
-    def tokens(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        return self.frozen.set_tokens(self.sets(rows))
-
-    @cached_property
-    def latents(self) -> Callable[[Any], Tensor]:
-        """Gives the latents of rows. Its first use builds their cache."""
-        network = self.frozen.autoencoder
-        if self.frozen.retrieves:
-            return lambda rows: network.encode(self.features(rows))
-        table = encoded(
-            self.files, self.cache, network, lambda x: network.encode(x.to(self.frozen.device)), network.shape
-        )
-        return lambda rows: torch.from_numpy(table[rows]).float()
+class Episode(NamedTuple):
+    concept: Hashable
+    context: list[int]
+    queries: list[int]
+    targets: list[int]  # each has its query's instantiation of the concept, and is otherwise any image
 
 
 class Episodes(Protocol):
-    def draw(self, rng: random.Random, size: int, pairs: int) -> tuple[list[int], list[int], list[int]]:
-        """The rows of a context set, of its queries, and of their targets."""
+    def draw(self, rng: random.Random, size: int, pairs: int) -> Episode: ...
 
     def showcase(self, rng: random.Random, size: int) -> list[tuple[str, list[int], int]]:
         """A few (title, context, query) for the picture that training draws."""
 
 
+class AttributeEpisodes:
+    """Sec. 4.1. A set agrees on one to three attributes: all red means colour. A query and its target agree on them."""
+
+    SHARES = 0.4, 0.4, 0.2  # of the sets that agree on one, two and three attributes
+    TRIES = 30  # a table may allow no perfect draw, and then the last one serves
+
+    def __init__(self, table: Attributes, hold_out: str = ""):
+        """It leaves out the concept `hold_out`, and those that contain it."""
+        self.table = table
+        kept_out = set(table.named(hold_out))
+        self.concepts = [concept for concept in table.concepts if not (kept_out and kept_out <= set(concept))]
+        if not self.concepts:
+            raise ValueError("No attribute has two values of two pictures each: add pictures.")
+        sizes = [len(concept) for concept in self.concepts]
+        self.weights = [self.SHARES[size - 1] / sizes.count(size) for size in sizes]
+        self.shown = {}  # concept -> the instantiations whose sets can mean nothing else
+        self.asked = {}  # concept -> those that have a query
+        for concept, instantiations in table.concepts.items():
+            free = table.free(instantiations)
+            self.shown[concept] = [one for one in instantiations if one.varying & free or not free]
+            self.asked[concept] = [one for one in instantiations if one.queries.rows]
+
+    def context(self, rng: random.Random, concept: Concept, size: int) -> list[int]:
+        """Pictures that agree on `concept` and, so that the set means one thing, on nothing else if they can."""
+        value = rng.choice(self.shown[concept])
+        for _ in range(self.TRIES):
+            rows = list(dict.fromkeys(value.examples.pick(rng) for _ in range(2 * size)))[:size]
+            if self.table.varying(rows) == value.varying:
+                break
+        return rows + rng.choices(rows, k=size - len(rows))  # there may be only five shapes to vary, say
+
+    def pair(self, rng: random.Random, concept: Concept, context: Sequence[int]) -> tuple[int, int]:
+        """Every value is asked for equally often, however few pictures have it."""
+        for _ in range(self.TRIES):
+            value = rng.choice(self.asked[concept])
+            query, target = value.queries.pick(rng), value.examples.pick(rng)
+            if query != target and query not in context and target not in context:
+                break
+        return query, target
+
+    def draw(self, rng: random.Random, size: int, pairs: int) -> Episode:
+        concept = rng.choices(self.concepts, self.weights)[0]
+        context = self.context(rng, concept, size)
+        queries, targets = zip(*(self.pair(rng, concept, context) for _ in range(pairs)), strict=True)
+        return Episode(concept, context, list(queries), list(targets))
+
+    def showcase(self, rng: random.Random, size: int) -> list[tuple[str, list[int], int]]:
+        """One query under each attribute."""
+        query, _ = self.pair(rng, self.concepts[0], [])
+        singles = [concept for concept in self.concepts if len(concept) == 1][:6]
+        return [(self.table.title(concept), self.context(rng, concept, size), query) for concept in singles]
+
+
 class TreeEpisodes:
-    """Sec. 4.2.1. A set varies over a concept's children; a query and its target come from the same child."""
+    """Sec. 4.2.1. A set varies over a concept's children: a bird, a dog and a fish mean kind of animal. A query and
+    its target come from the same child."""
 
     def __init__(self, tree: Tree, classes: dict[str, np.ndarray], spare: int = 2):
-        """A set leaves `spare` images of each class unused, for a query and a target."""
-        self.tree, self.classes, self.spare, self.concepts = tree, classes, spare, list(tree.children)
+        """`classes` are the rows of each leaf. A set leaves `spare` of them unused, for a query and a target."""
+        self.tree = tree
+        self.classes = classes
+        self.spare = spare
+        self.concepts = list(tree.children)
 
     def pick(self, rng: random.Random, node: str, used: Sequence[int] = ()) -> int:
         """An image of any class below `node`, but none of those `used`."""
@@ -167,117 +132,30 @@ class TreeEpisodes:
                 rows.append(used[-1])
         return rows
 
-    def draw(self, rng: random.Random, size: int, pairs: int) -> tuple[list[int], list[int], list[int]]:
+    def draw(self, rng: random.Random, size: int, pairs: int) -> Episode:
         concept = rng.choice(self.concepts)
-        context, queries, targets = self.context(rng, concept, size), [], []
+        episode = Episode(concept, self.context(rng, concept, size), [], [])
         for child in rng.choices(self.tree.children[concept], k=pairs):
-            queries.append(self.pick(rng, child, context))
-            targets.append(self.pick(rng, child, [*context, queries[-1]]))
-        return context, queries, targets
+            query = self.pick(rng, child, episode.context)
+            episode.queries.append(query)
+            episode.targets.append(self.pick(rng, child, [*episode.context, query]))
+        return episode
 
     def showcase(self, rng: random.Random, size: int) -> list[tuple[str, list[int], int]]:
         sets = [(c, self.context(rng, c, size)) for c in rng.sample(self.concepts, min(4, len(self.concepts)))]
         return [(concept, context, self.pick(rng, concept, context)) for concept, context in sets]
 
 
-class Photos:
-    """A dataset gives the files of a split, "train" or "val", its episodes, and a score.
-
-    This one is nested folders. For another, override `listing` and `own_tree`, and add it to DATASETS.
-    """
-
-    preset = "retrieval"
-    score = None  # eval.py scores any tree of classes as the paper does
-
-    def __init__(self, root: Path, cache: str | Path, stored: Stored, tree_file: Path | None = None):
-        self.root, self.cache, self.stored, self.tree_file = root, cache, stored, tree_file
-        self.listed = functools.cache(self.identify)
-        try:
-            self.has_val = self.listed("val") is not None
-        except ValueError:  # it cannot be used, which training outlives; `files("val")` says why
-            self.has_val = True
-        if "fingerprint" in stored:
-            format1.recover_photos(self)
-
-    def listing(self, split: str) -> Files | None:
-        """A split's files with their classes. None for "val" holds a fifth of "train" out."""
-        return list_split(self.root, split, nested=True)
-
-    def own_tree(self, classes: Collection[str]) -> Tree:
-        return hierarchy.from_folders(classes)
-
-    def identify(self, split: str) -> Files | None:
-        files = on_first_rank(lambda: self.listing(split))
-        return identified(files, self.cache) if files else None
-
-    def files(self, split: str) -> Files:
-        if split == "val":
-            unseen = self.unseen()
-            return splits.in_tree(unseen, self.tree(unseen.classes).classes)
-        return splits.training(self.listed("train"), self.stored, self.root, hold_out=not self.has_val)
-
-    def unseen(self) -> Files:
-        """No photo that the checkpoint has learned from, and no copy of one, is ever among these."""
-        return splits.held_out(self.listed("val" if self.has_val else "train"), self.stored, self.root)
-
-    def tree(self, classes: Collection[str]) -> Tree:
-        """The tree of --hierarchy; or else the checkpoint's, if it has some of these classes; or else their own."""
-        known = Tree(self.stored.get("tree", {}))
-        if self.tree_file:
-            everything = {*classes, *known.classes}
-            return hierarchy.from_json(self.tree_file, everything).restrict(everything)
-        if set(classes) & set(known.classes):
-            return known
-        return on_first_rank(lambda: self.own_tree(classes)).restrict(classes)
-
-    def trainable(self, files: Files) -> Tree:
-        """The part of the tree whose classes have enough images."""
-        tree = self.tree(files.classes).restrict({c for c, rows in files.classes.items() if len(rows) >= splits.FEWEST})
-        if len(tree.children) < 2:
-            raise ValueError(
-                f"{files.root} gives {len(tree.children)} concept(s), so a context would have nothing to say: sort "
-                f"classes of {splits.FEWEST} or more images into groups, as in animal/cat, animal/dog, vehicle/bus, "
-                "vehicle/car, or let experiments/group_classes.py propose a --hierarchy (docs/data.md)."
-            )
-        return tree
-
-    def episodes(self, images: Images) -> Episodes:
-        tree = self.tree(images.classes).restrict({c for c, rows in images.classes.items() if len(rows) > 1})
-        if not tree.children:
-            raise ValueError(f"{images.files.root} has no two classes of two held-out photos: add photos.")
-        return TreeEpisodes(tree, images.classes)
-
-    def report_fit(self, held_out: Images, out: Path) -> None:
-        """Show how well an autoencoder of our own was fitted. Only the toy can tell."""
-
-
-class ImageNet(Photos):
-    preset = "L"
-
-    def listing(self, split: str) -> Files | None:
-        return list_split(self.root, split, nested=False)
-
-    def own_tree(self, classes: Collection[str]) -> Tree:
-        return hierarchy.from_wordnet(classes)
-
-
-DATASETS: dict[str, Any] = {"toy": Toy, "folder": Photos, "imagenet": ImageNet}
-
-
-def open_dataset(args: argparse.Namespace, stored: Stored, datasets: dict[str, Any] = DATASETS) -> Any:
-    """The dataset that the flags name; by default, the one that the checkpoint was trained on."""
-    name, root = args.dataset or stored["dataset"], args.data or Path(stored["data"])
-    if name not in datasets:
-        raise ValueError(f"There is no dataset {name} here: choose --dataset from {', '.join(datasets)}.")
-    if not root.is_dir():
-        advice = getattr(datasets[name], "advice", "pass --data with the folder that holds the images")
-        raise ValueError(f"{root} is not a folder: {advice}.")
-    return datasets[name](root, args.cache, stored, args.hierarchy)
+def make_episodes(dataset: Dataset, files: Files, hold_out: str = "") -> Episodes:
+    concepts = dataset.concepts(dataset.without(files, hold_out))
+    if isinstance(concepts, Attributes):
+        return AttributeEpisodes(concepts, hold_out)
+    return TreeEpisodes(concepts, files.classes)
 
 
 @dataclass
 class Batches:
-    """`batches[step]` is this rank's part of a step.
+    """`batches[step]` is this rank's part of a step, as `VICIS.loss` takes it.
 
     Each episode and its noise come from (seed, step, index) alone. So a step is the same on any number of
     devices, and a resumed run needs no random state.
@@ -287,33 +165,45 @@ class Batches:
     episodes: Episodes
     images: Images
 
-    def __post_init__(self) -> None:
-        self.latents = self.images.latents  # cached now, by all ranks together
-
     def set_size(self, step: int) -> int:
         return random.Random(f"{self.config.seed} {step}").randint(2, self.config.max_set_size)
 
+    def draw(self, step: int) -> list[tuple[Episode, int]]:
+        """This rank's episodes, each with a seed for its noise."""
+        size = self.set_size(step)
+        mine = np.array_split(np.arange(self.config.sets), WORLD)[RANK]
+        rngs = [random.Random(f"{self.config.seed} {step} {index}") for index in mine]
+        return [(self.episodes.draw(rng, size, self.config.pairs), rng.getrandbits(63)) for rng in rngs]
+
     def __getitem__(self, step: int) -> Batch:
-        config, size, generator = self.config, self.set_size(step), torch.Generator()
-        mine = np.array_split(np.arange(config.sets), WORLD)[RANK].tolist()
-        noise = torch.empty(len(mine), config.pairs, *config.latent_shape)
-        chance = torch.empty(len(mine), 2, config.pairs)
-        episodes = []
-        for i, index in enumerate(mine):
-            rng = random.Random(f"{config.seed} {step} {index}")
-            episodes.append(self.episodes.draw(rng, size, config.pairs))
-            generator.manual_seed(rng.getrandbits(63))
+        config = self.config
+        episodes, seeds = zip(*self.draw(step), strict=True)
+        context = self.images.contexts([episode.context for episode in episodes])  # (B, N, T, D)
+        query = self.images.features([episode.queries for episode in episodes])  # (B, P, D)
+        target = self.images.latents([episode.targets for episode in episodes])  # (B, P, C, H, W)
+
+        noise = torch.empty(target.shape)
+        chance = torch.empty(len(episodes), 2, config.pairs)
+        generator = torch.Generator()
+        for i, seed in enumerate(seeds):
+            generator.manual_seed(seed)
             noise[i].normal_(generator=generator)
             chance[i].uniform_(generator=generator)
-        context, queries, targets = zip(*episodes, strict=True)
-        t, keep = chance[:, 0], chance[:, 1] >= CONDITION_DROPOUT
+            if config.feature_noise:  # Departure: a few photos are then harder to learn by heart
+                spread = config.feature_noise * self.images.deviation
+                context[i] += spread * torch.randn(context[i].shape, generator=generator)
+                query[i] += spread * torch.randn(query[i].shape, generator=generator)
+        t = chance[:, 0].contiguous()
         if config.noisy_times:  # Departure: logit-normal times
             t = torch.sigmoid(torch.special.ndtri(t) - config.time_shift)
-        return {
-            "context": self.images.sets(context),
-            "query": self.images.features(queries),
-            "target": self.latents(targets),
-            "noise": noise,
-            "t": t.contiguous(),
-            "keep": keep,
-        }
+        keep = chance[:, 1] >= CONDITION_DROPOUT
+        return {"context": context, "query": query, "target": target, "noise": noise, "t": t, "keep": keep}
+
+
+def pieces(batch: Batch, sets: int, micro_sets: int, device: torch.device) -> list[tuple[float, Batch]]:
+    """A rank's batch on its device, in pieces of at most `micro_sets`, each with its share of a step's `sets`."""
+    if device.type == "cuda":  # only pinned memory is safe to copy in the background
+        batch = {name: x.pin_memory().to(device, non_blocking=True) for name, x in batch.items()}
+    count = math.ceil(len(batch["t"]) / (micro_sets or sets))
+    parts = {name: x.to(device).tensor_split(count) for name, x in batch.items()}
+    return [(len(parts["t"][i]) / sets, {name: parts[name][i] for name in parts}) for i in range(count)]

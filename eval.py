@@ -5,32 +5,36 @@ python eval.py --predictions results.csv --hierarchy tree.json
 """
 
 import argparse
-import functools
 import hashlib
-import random
+import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from functools import partial
-from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor
+import numpy as np
+import torch
 
-from data import Images, TreeEpisodes, open_dataset
+from data import DATASETS
 from model import VICIS
 from nanovicis import hierarchy
-from nanovicis.checkpoint import load
-from nanovicis.flags import eval_flags
+from nanovicis.attributes import UNKNOWN, Concept
+from nanovicis.cache import Cache
+from nanovicis.datasets import Dataset, Photos, Source
+from nanovicis.flags import flags, made_of, path
+from nanovicis.frozen import Images
 from nanovicis.hierarchy import Task, Tree, tasks
 from nanovicis.judges import JUDGES, make_judge
 from nanovicis.outputs import refuse_overwriting
 from nanovicis.predictions import read_predictions
+from nanovicis.quiz import Answers, Quiz
 from nanovicis.report import Report, Results, Scores, entropy, mean, verdict, with_intervals
-from nanovicis.runtime import on_first_rank, pick_device, run, say, share_out
-from sample import Gallery, Sampler
+from nanovicis.run import open_dataset
+from nanovicis.runtime import on_first_rank, run_script, say
+from nanovicis.trials import Scoring, Trials
+from sample import Opening, Sampler
+from toy.dataset import Toy
 
 PAPER_PHOTOS = {  # (set size, random images in the set) -> Tab. 2 and 3
     (2, 0): (44.74, 48.92, 0.719),
@@ -41,6 +45,67 @@ PAPER_PHOTOS = {  # (set size, random images in the set) -> Tab. 2 and 3
     (5, 2): (26.01, 36.42, 0.906),
 }
 PAPER_TASKS = "94e90951a274fdd5"  # a hash of the 622 tasks that the authors' hierarchy gives
+SHARED = {1: "one concept", 2: "two concepts", 3: "three concepts"}  # App. A's words for the attributes of a set
+
+
+def episode_scores(concept: Concept, query: np.ndarray, samples: np.ndarray) -> Scores:
+    """App. A, from judged labels (samples, attributes). Accuracy is strict; entropy is over the free attributes."""
+    free = [column[column != UNKNOWN] for a, column in enumerate(samples.T) if a not in concept]
+    return {
+        "accuracy": 100 * float((samples == query)[:, concept].all(1).mean()),
+        "entropy": mean(entropy(n / len(values) for n in Counter(values.tolist()).values()) for values in free),
+    }
+
+
+def mean_scores(results: Results) -> Scores:
+    """The mean over episodes of `episode_scores`."""
+    episodes = [episode for group in results.values() for episode in group]
+    return {key: mean(episode[key] for episode in episodes) for key in episodes[0]}
+
+
+def attribute_scores(answers: Answers) -> Scores:
+    results = {concept: [episode_scores(concept, *one) for one in some] for concept, some in answers.items()}
+    return with_intervals(mean_scores, results)
+
+
+def accuracy(answers: Answers) -> Scores:
+    """For a row with fewer samples, whose entropy could not be compared."""
+    return {key: value for key, value in attribute_scores(answers).items() if key.startswith("accuracy")}
+
+
+def score_attributes(sampler: Sampler, dataset: Dataset, images: Images, scoring: Scoring) -> Report:
+    """App. A, for the toy and for a table: each held-out query has its own set, and several samples."""
+    quiz = Quiz(sampler, dataset, images, scoring)
+    table, report = quiz.table, Report(str(quiz))
+    toy = dataset if isinstance(dataset, Toy) else None
+    groups = {SHARED[n]: [c for c in quiz.episodes.concepts if len(c) == n] for n in SHARED}
+    if (kept_out := table.named(sampler.config.hold_out)) in table.concepts:
+        groups[f"held out: {table.title(kept_out)}"] = [kept_out]
+    for name, concepts in ((name, concepts) for name, concepts in groups.items() if concepts):
+        questions = quiz.draw(concepts)
+        answers = quiz.play(questions, quiz.samples)
+        wrong = quiz.play(quiz.draw(concepts, wrong_context=True), quiz.few)
+        report.rows[name] = attribute_scores(answers)
+        for concept in answers if 1 < len(concepts) <= 10 else ():
+            control = {"wrong_context": accuracy({concept: wrong[concept]})["accuracy"]} if concept in wrong else {}
+            report.rows[f"  {table.title(concept)}"] = attribute_scores({concept: answers[concept]}) | control
+        if toy and name == SHARED[1]:
+            report.rows[f"{name}, query off the grid"] = accuracy(quiz.play(questions, quiz.few, toy.off_the_grid))
+        if wrong:
+            report.rows[f"{name}, wrong context"] = accuracy(wrong)
+        report.rows[f"{name}, raw neighbours"] = attribute_scores(quiz.neighbours(questions))
+        report.rows[f"{name}, copy the query"] = attribute_scores(quiz.copies(questions))
+        counts = [len(values) for values in table.values.values()]
+        report.rows[f"{name}, chance"] = {
+            "accuracy": mean(100 / len(table.concepts[concept]) for concept in concepts),
+            "entropy": mean(math.log(n) for concept in concepts for a, n in enumerate(counts) if a not in concept),
+        }
+        if toy and scoring.set_size == 5 and name in toy.paper:
+            report.rows[f"{name}, the paper"] = toy.paper[name]
+        for size in range(2, 8) if toy and scoring.effort is None else ():
+            report.rows[f"{name}, sets of {size}"] = accuracy(quiz.play(quiz.draw(concepts, size), quiz.few))
+    report.notes += quiz.notes()
+    return report
 
 
 def photo_scores(tree: Tree, results: Results) -> Scores:
@@ -51,7 +116,8 @@ def photo_scores(tree: Tree, results: Results) -> Scores:
         counts = Counter(results[task])
         return [n / len(results[task]) for leaf, n in counts.items() if value in tree.path(leaf)]
 
-    accuracies, broad, narrow = defaultdict(list), [], []
+    accuracies = defaultdict(list)
+    broad, narrow = [], []
     for concept, query in results:
         value = tree.instantiation(concept, query)
         right = shares((concept, query), value)
@@ -68,166 +134,62 @@ def photo_scores(tree: Tree, results: Results) -> Scores:
     }
 
 
-class Trial(NamedTuple):
-    task: Task
-    context: list[int]  # rows of Trials.context
-    query: int  # a row of Trials.queries
-    seed: int
-
-
-class Trials:
-    """The episodes on which photos are scored."""
-
-    def __init__(self, dataset: Any, photos: Images, args: argparse.Namespace):
-        """`photos` are the dataset's held-out ones, and `args` the flags of eval.py."""
-        frozen, self.set_size, self.noise, self.seed = photos.frozen, args.set_size, args.noise, args.seed
-        self.guidance = frozen.config.eval_guidance if args.guidance is None else args.guidance
-        self.chunk = 256 if frozen.retrieves else 16  # episodes that are answered together
-        if self.noise >= self.set_size:
-            raise ValueError("--noise would replace the whole set: lower it, or raise --set-size.")
-
-        @functools.cache
-        def elsewhere(folder: Path) -> Images:
-            other = open_dataset(argparse.Namespace(**vars(args) | {"data": folder}), dataset.stored)
-            return Images(other.unseen(), frozen, args.cache)
-
-        self.photos, self.tree = photos, dataset.tree(photos.classes)
-        self.context = elsewhere(args.context_data) if args.context_data else photos
-        self.queries = elsewhere(args.query_data) if args.query_data else photos
-        top = args.subtree or ("animal.n.01" if "animal.n.01" in self.tree.children else None)
-        if top and top not in self.tree.children:
-            raise ValueError(f"{top} is not in the tree: choose --subtree from {', '.join(self.tree.children)}.")
-
-        self.sets, everything = self.context_sets(), tasks(self.tree, top)
-        # Beside the query, its class needs another photo: for the context, and for retrieval to find.
-        fewest = 2 if self.queries in (self.context, self.photos) else 1
-        askable = {label for label, rows in self.queries.classes.items() if len(rows) >= fewest}
-        self.tasks = [(c, q) for c, q in everything if c in self.sets.concepts and q in askable]
-        if not self.tasks:
-            raise ValueError(f"No concept has a held-out context and query in {self.queries.files.root}: add photos.")
-        if len(self.tasks) < len(everything):
-            say(f"Scoring {len(self.tasks)} of {len(everything)} tasks: the others lack context or query images.")
-        self.per_task = max(2, args.episodes or frozen.config.eval_episodes or 1000 // len(self.tasks))
-
-    def context_sets(self) -> TreeEpisodes:
-        """Sets from the context's classes, for those concepts of which they show two children or more."""
-        tree, labels = hierarchy.grafted(self.tree, self.context.classes, place_foreign=self.context is not self.photos)
-        sets = TreeEpisodes(tree, {leaf: self.context.classes[label] for leaf, label in labels.items()}, spare=1)
-        sets.concepts = [c for c in self.tree.children if len(tree.children.get(c, ())) > 1]
-        return sets
-
-    def draw(self, wrong_context: bool = False, random_query: bool = False) -> list[Trial]:
-        """Each task's episodes. A control changes one thing in them and leaves the rest as it was."""
-        trials, same = [], self.queries is self.context
-        unrelated = {c: sorted({*self.tree.unrelated(c)} & {*self.sets.concepts}) for c in self.sets.concepts}
-        for concept, leaf in self.tasks:
-            if wrong_context and not unrelated[concept]:
-                continue
-            for episode in range(self.per_task):
-                rng = random.Random(ascii([self.seed, concept, leaf, episode]))
-                context = self.sets.context(rng, concept, self.set_size)
-                unseen = [row for row in self.queries.classes[leaf].tolist() if not (same and row in context)]
-                query = rng.choice(unseen)
-                if wrong_context:
-                    context = self.sets.context(rng, rng.choice(unrelated[concept]), self.set_size)
-                for place in rng.sample(range(self.set_size), self.noise):
-                    context[place] = int(self.context.rows[rng.randrange(len(self.context.rows))])
-                if random_query:
-                    query = int(self.queries.rows[rng.randrange(len(self.queries.rows))])
-                trials.append(Trial((concept, leaf), context, query, rng.getrandbits(63)))
-        return trials
-
-    def play(self, name: str, episodes: list[Trial], answer: Callable[[list[Trial]], list[str]]) -> Results:
-        """The class that `answer` gives for each episode, by task. The ranks share out the work."""
-        chunks = [episodes[start : start + self.chunk] for start in range(0, len(episodes), self.chunk)]
-        results: Results = {}
-        for episode, found in zip(episodes, chain(*share_out(answer, chunks, name)), strict=True):
-            results.setdefault(episode.task, []).append(found)
-        return results
-
-    def latents(self, sampler: Sampler, episodes: list[Trial]) -> Tensor:
-        """The model's answer to each episode."""
-        tokens = self.context.tokens([episode.context for episode in episodes])
-        queries = self.queries.features([episode.query for episode in episodes])
-        return sampler.latents(tokens, queries, 1, self.guidance, episodes[0].seed)
-
-    def barred(self, trial: Trial) -> list[int]:
-        """Retrieval may not return the query. Barring the context too could leave a small class no right answer."""
-        return [trial.query] if self.queries is self.photos else []
-
-    def __str__(self) -> str:
-        concepts, noise = len({concept for concept, _ in self.tasks}), f" with {self.noise} random" * bool(self.noise)
-        episodes = f"{len(self.tasks)} tasks x {self.per_task} episodes"
-        return (
-            f"{len(self.queries.rows)} held-out photos, {concepts} concepts, {episodes}, sets of {self.set_size}{noise}"
-        )
-
-
-def score_results(report: Report, name: str, tree: hierarchy.Tree, results: Results, groups: bool = False) -> None:
+def score_results(report: Report, name: str, tree: Tree, results: Results, groups: bool = False) -> None:
     """Add a row to the report, and with `groups` one for each child of the top concepts (Tab. B)."""
     report.rows[name] = with_intervals(partial(photo_scores, tree), results)
+    if not groups:
+        return
     concepts = {concept for concept, _ in results}
-    for top in sorted(c for c in concepts if groups and tree.parent.get(c) not in concepts):
-        for group in tree.children[top]:
-            if group in tree.children and (part := {t: r for t, r in results.items() if group in tree.path(t[1])}):
-                report.rows[f"  {group}"] = with_intervals(partial(photo_scores, tree), part)
+    parts: dict[str, Results] = defaultdict(dict)
+    for task, found in results.items():
+        top = next(node for node in tree.path(task[1]) if node in concepts)
+        parts[tree.instantiation(top, task[1])][task] = found
+    for group in sorted(group for group in parts if group in tree.children):
+        report.rows[f"  {group}"] = with_intervals(partial(photo_scores, tree), parts[group])
 
 
-def score_photos(sampler: Sampler, dataset: Any, photos: Images, args: argparse.Namespace) -> Report:
+def score_photos(sampler: Sampler, dataset: Photos, photos: Images, scoring: Scoring) -> Report:
     """Sec. 4.2.2: each episode has its own context, its own query and one result."""
-    trials, labels, judged = Trials(dataset, photos, args), photos.files.labels(), dict[int, str]()
-    gallery = Gallery(photos) if sampler.frozen.retrieves else None
-    judge: Any = None if gallery else make_judge(args.judge, trials.tree, photos, dataset)
-
-    def model(episodes: list[Trial]) -> list[str]:
-        latents = trials.latents(sampler, episodes)
-        if gallery:
-            return [labels[row] for row in gallery.nearest(latents, list(map(trials.barred, episodes)))]
-        return judge(sampler.decode(latents))
-
-    def neighbours(episodes: list[Trial]) -> list[str]:
-        """One of the query's nearest photos by raw feature: 20, or half a class. The context plays no part."""
-        count = min(20, max(1, len(photos.rows) // len(photos.classes) // 2))
-        queries, found = trials.queries.features([episode.query for episode in episodes]), []
-        order = (queries @ F.normalize(photos.features(photos.rows), dim=1).T).argsort(descending=True)
-        for episode, rows in zip(episodes, photos.rows[order[:, : count + 1].numpy()].tolist(), strict=True):
-            near = [row for row in rows if row not in trials.barred(episode)][:count]
-            found.append(labels[random.Random(episode.seed).choice(near)])
-        return found
-
-    def copy(episodes: list[Trial]) -> list[str]:
-        """The real queries, at the size of generated pictures: the best that a generator could score."""
-        if judge and (new := sorted({episode.query for episode in episodes} - set(judged))):
-            pictures = trials.queries.pictures(new, sampler.config.image_size)
-            judged.update(zip(new, judge(pictures, trials.queries.files.digests[new].tolist()), strict=True))
-        return [judged.get(episode.query, episode.task[1]) for episode in episodes]
-
+    trials = Trials(dataset, photos, scoring)
+    judge = None if sampler.frozen.retrieves else make_judge(scoring.judge, trials.tree, photos, dataset)
     judged_by = judge.name if judge else "the labels of the retrieved photos"
-    report, episodes = Report(f"{trials}, guidance {trials.guidance:g}; judge: {judged_by}"), trials.draw()
-    rows = {"VICIS, retrieval" if gallery else type(sampler.model).__name__: (episodes, model)}
-    rows["wrong context"] = trials.draw(wrong_context=True), model
-    if gallery:
-        rows["random query"] = trials.draw(random_query=True), model
-        rows["raw DINOv2 neighbours"] = episodes, neighbours
-    rows["copy the query"] = episodes, copy
-    played = {name: trials.play(name, *row) for name, row in rows.items() if row[0]}
+    report = Report(f"{trials}, guidance {trials.guidance:g}; judge: {judged_by}")
+    played = trials.judged_rows(sampler, judge) if judge else trials.retrieved_rows(sampler)
     for name, results in played.items():
         score_results(report, name, trials.tree, results, groups=not report.rows)
     if judge:
-        real = {label: [judged[row] for row in rows if row in judged] for label, rows in trials.queries.classes.items()}
-        ceiling = mean(100 * found.count(label) / len(found) for label, found in real.items() if found)
-        report.notes.append(f"The judge names the class of {ceiling:.1f}% of the real queries, averaged over classes.")
+        ceiling = f"{trials.ceiling:.1f}% of the real queries"
+        report.notes.append(f"The judge names the class of {ceiling}, averaged over classes.")
     held_out = statistics.median(len(trials.queries.classes[query]) for _, query in trials.tasks)
     report.notes.append(verdict(partial(photo_scores, trials.tree), played, held_out))
+
     papers_setting = judged_by == JUDGES["large"] and trials.context is trials.queries is photos
     papers_tasks = hashlib.sha256(ascii(trials.tasks).encode()).hexdigest()[:16] == PAPER_TASKS
-    if papers_setting and papers_tasks and (figures := PAPER_PHOTOS.get((trials.set_size, trials.noise))):
+    if papers_setting and papers_tasks and (figures := PAPER_PHOTOS.get((scoring.set_size, scoring.noise))):
         report.rows["the paper"] = dict(zip(("per_concept", "per_instantiation", "diversity"), figures, strict=True))
+
+    if (node := sampler.config.hold_out) in dataset.tree(photos.classes).leaves:
+        try:
+            trials = Trials(dataset, photos, scoring, new_concept=True)
+            played = trials.judged_rows(sampler, judge) if judge else trials.retrieved_rows(sampler)
+            for i, (name, results) in enumerate(played.items()):
+                score_results(report, f"held out: {node}" + f", {name}" * bool(i), trials.tree, results)
+        except ValueError as error:
+            report.notes.append(f"The held-out {node} has no score. {error}")
     return report
 
 
-def score(sampler: Sampler, dataset: Any, held_out: Images, args: argparse.Namespace) -> Report:
-    return dataset.score(sampler, held_out, args) if dataset.score else score_photos(sampler, dataset, held_out, args)
+@torch.no_grad()
+def score(sampler: Sampler, dataset: Dataset, held_out: Images, scoring: Scoring) -> Report:
+    if isinstance(dataset, Photos):
+        report = score_photos(sampler, dataset, held_out, scoring)
+    else:
+        report = score_attributes(sampler, dataset, held_out, scoring)
+    if dataset.seen.doubt:
+        report.notes.append(dataset.seen.doubt)
+    if scoring.share < 1:
+        report.notes.append("A short run gets a short score: eval.py gives the whole one.")
+    return report
 
 
 def score_predictions(predictions: Path, tree_file: Path) -> Report:
@@ -235,31 +197,48 @@ def score_predictions(predictions: Path, tree_file: Path) -> Report:
     results = read_predictions(predictions, tree)
     report = Report(f"{predictions}: {sum(map(len, results.values()))} results for {len(results)} tasks")
     score_results(report, "predictions", tree, results, groups=True)
-    expected = {task for concept in {concept for concept, _ in results} for task in tasks(tree, concept)}
+    concepts = {concept for concept, _ in results}
+    expected = {task for task in tasks(tree) if concepts.intersection(tree.path(task[0]))}
     if absent := expected - set(results):
         report.notes.append(f"{len(absent)} task(s) have no row and are not scored, such as {min(absent)}.")
     return report
 
 
-def open_model(args: argparse.Namespace, kind: Any = VICIS) -> tuple[Sampler, Any, Images]:
-    """The model of --ckpt, its dataset, and the images that it has not learned from."""
-    stored = load(args.ckpt, kind.__name__)
-    pick_device(args.device)  # joins the other ranks
-    files = (dataset := open_dataset(args, stored)).files("val")
-    how = {"flow_steps": args.flow_steps, "commonality": args.commonality}
-    sampler = Sampler.of(stored, kind, args.device, args.cache, **how)
-    return sampler, dataset, Images(files, sampler.frozen, args.cache)
+def open_model(opening: Opening, source: Source, kind: type[Any] = VICIS) -> tuple[Sampler, Dataset, Images]:
+    """A model, its dataset, and the images that it has not learned from."""
+    checkpoint = opening.checkpoint(kind)
+    dataset = open_dataset(source, DATASETS, Cache(opening.cache), checkpoint)
+    sampler = Sampler.of(checkpoint, opening, kind)
+    if dataset.has_val:  # so that one reading of a photo serves all that is kept of it
+        dataset.read("val", sampler.frozen.cached(dataset.cache))
+    return sampler, dataset, Images(dataset.held_out(), sampler.frozen, dataset.cache)
 
 
-def main(args: argparse.Namespace, kind: Any = VICIS) -> None:
-    if bool(args.ckpt) == bool(args.predictions) or (args.predictions and not args.hierarchy):
-        raise ValueError("Give either --ckpt, or --predictions with --hierarchy.")
-    refuse_overwriting(args.json)
-    report = score(*open_model(args, kind), args) if args.ckpt else score_predictions(args.predictions, args.hierarchy)
+def eval_flags(description: str | None) -> argparse.ArgumentParser:
+    parser = flags(description, Opening, Source, Scoring)
+    parser.add_argument("--json", type=path, help="also save the table here")
+    return parser
+
+
+def publish(report: Report, json: Path | None) -> None:
     say(str(report))
-    if args.json:
-        on_first_rank(lambda: report.save(args.json))
+    if json:
+        on_first_rank(lambda: report.save(json))
+
+
+def main() -> None:
+    parser = eval_flags(__doc__)
+    parser.add_argument("--predictions", type=path, help="score this CSV of concept,query,predicted, and no checkpoint")
+    args = parser.parse_args()
+    opening, source, scoring = made_of(args, Opening), made_of(args, Source), made_of(args, Scoring)
+    refuse_overwriting(args.json)
+    if args.predictions and source.hierarchy and not opening.ckpt:
+        publish(score_predictions(args.predictions, source.hierarchy), args.json)
+    elif opening.ckpt and not args.predictions:
+        publish(score(*open_model(opening, source), scoring), args.json)
+    else:
+        raise ValueError("Give either --ckpt, or --predictions with --hierarchy.")
 
 
 if __name__ == "__main__":
-    run(lambda: main(eval_flags(__doc__).parse_args()), "pass --device cpu")
+    run_script(main, "pass --device cpu")

@@ -7,7 +7,6 @@ import math
 import random
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,19 +15,28 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from data import Batches, TreeEpisodes
-from eval import photo_scores
-from model import PRESETS, VICIS, Config, flow_loss, flow_sample, project
+from data import AttributeEpisodes, Batches, TreeEpisodes
+from eval import episode_scores, mean_scores, photo_scores
+from model import VICIS, flow_loss, flow_sample, project
 from nanovicis.hierarchy import Tree, tasks
-from nanovicis.optim import Muon, orthogonalise, schedule
+from nanovicis.optim import Muon, orthogonalise
+from nanovicis.presets import PRESETS, Config
 from nanovicis.report import verdict, with_intervals
-from toy.episodes import CONCEPTS, ToyEpisodes, is_held_out
+from nanovicis.watch import distinct_directions
+from toy.dataset import HELD_OUT, toy_table
 from toy.judge import clean_pictures, judge
 from toy.make_shapes import LABELS
-from toy.score import episode_scores, toy_scores
+from train import schedule
 
 SMALL = replace(PRESETS["tiny"], feature_dim=8, latent_size=16, width=32, depth=1, set_width=32, set_depth=1)
 TREE = Tree({"animal": ["dog", "cat", "eel"], "dog": ["pug", "husky"], "cat": ["lion", "lynx"], "car": ["van", "cab"]})
+
+
+def blank(*shape):
+    return lambda rows: torch.zeros(*np.shape(rows), *shape)
+
+
+BLANK = SimpleNamespace(contexts=blank(1, 8), features=blank(8), latents=blank(3, 1, 1), deviation=3)  # for `Images`
 
 
 @pytest.fixture(autouse=True)
@@ -56,9 +64,8 @@ def random_batch(config=SMALL, sets=3, pairs=4):
     }
 
 
-@pytest.mark.parametrize("patch_tokens", [False, True])
-def test_directions_are_unit_vectors_that_ignore_the_order_of_the_context(patch_tokens):
-    learner, context = woken(replace(SMALL, patch_tokens=patch_tokens)).directions, torch.randn(2, 5, 3, 8)
+def test_directions_are_unit_vectors_that_ignore_the_order_of_the_context():
+    learner, context = woken().directions, torch.randn(2, 5, 3, 8)
     directions = learner(context)
     torch.testing.assert_close(directions.norm(dim=-1), torch.ones(2, SMALL.directions))
     torch.testing.assert_close(learner(context[:, [3, 0, 4, 2, 1]]), directions)
@@ -115,15 +122,13 @@ def test_the_sampler_recovers_a_gaussian_from_its_exact_velocity(guidance):
         t = t[:, None]
         return mean + (0.25 * t - (1 - t)) / (0.25 * t**2 + (1 - t) ** 2) * (x - t * mean)
 
-    config = Config(guidance=guidance, flow_steps=200)
-    x = flow_sample(velocity, torch.randn(20_000, 1), torch.full((20_000, 1), 2.0), config)
+    x = flow_sample(velocity, torch.randn(20_000, 1), torch.full((20_000, 1), 2.0), 200, guidance)
     assert x.mean() == pytest.approx(2 * guidance, abs=0.02)
     assert x.std() == pytest.approx(0.5, abs=0.02)
 
 
 def test_guidance_ends_at_its_time():
-    config = Config(guidance=5, guide_until=0.3, flow_steps=10)
-    x = flow_sample(lambda x, t, condition: condition, torch.zeros(1, 1), torch.ones(1, 1), config)
+    x = flow_sample(lambda x, t, condition: condition, torch.zeros(1, 1), torch.ones(1, 1), 10, 5, guide_until=0.3)
     assert x.item() == pytest.approx(0.3 * 5 + 0.7)
 
 
@@ -131,22 +136,23 @@ def test_guidance_that_keeps_the_brightness_changes_only_the_pattern():
     def velocity(x, t, condition):  # towards a dark grey picture, or with the condition a middle grey one
         return torch.where(condition.view(-1, 1, 1, 1) > 0, 0, torch.tensor([-0.6, -0.4])) - x
 
-    config = Config(guidance=3, flow_steps=1, keep_brightness=True)
-    x = flow_sample(velocity, torch.randn(1, 1, 1, 2), torch.ones(1, 1), config)
+    x = flow_sample(velocity, torch.randn(1, 1, 1, 2), torch.ones(1, 1), 1, 3, keep_brightness=True)
     assert x.flatten().tolist() == pytest.approx([0.2, -0.2], abs=1e-6)
 
 
 def test_a_generator_that_predicts_the_target_arrives_there():
-    generator, config = VICIS(SMALL).generator, replace(SMALL, flow_steps=10)
+    generator = VICIS(SMALL).generator
     generator.out.bias.data.fill_(0.25)  # its weights are zero, so it always predicts this
-    x = flow_sample(generator, torch.randn(2, *SMALL.latent_shape), torch.randn(2, SMALL.direction_dim), config)
+    x = flow_sample(generator, torch.randn(2, *SMALL.latent_shape), torch.randn(2, SMALL.direction_dim), 10, 3)
     torch.testing.assert_close(x, torch.full_like(x, 0.25))
 
 
-def test_the_light_set_learner_does_not_train_the_query_map():
-    model = woken(replace(SMALL, patch_tokens=False))
-    model.directions(torch.randn(2, 5, 1, 8))[..., 0].sum().backward()
-    assert model.set_learner.slots.grad.any() and all(p.grad is None for p in model.query_map.parameters())
+def test_directions_count_as_distinct_as_far_as_they_differ():
+    assert distinct_directions(torch.eye(4)[torch.tensor([[0, 1, 2, 3], [0, 0, 1, 1], [2, 2, 2, 2]])]).tolist() == [
+        4,
+        2,
+        1,
+    ]
 
 
 def test_the_projection_is_exact_under_bf16():
@@ -155,6 +161,7 @@ def test_the_projection_is_exact_under_bf16():
         directions, low = model.directions(batch["context"]), model.instantiate(batch["context"], batch["query"])
         loss = model.loss(batch)
     torch.testing.assert_close(low, project(model.query_map(batch["query"]), directions))
+    torch.testing.assert_close(directions @ directions.mT, torch.eye(SMALL.directions).expand(3, -1, -1))
     assert loss.dtype == torch.float32 and loss.item() == pytest.approx(model.loss(batch).item(), rel=0.01)
 
 
@@ -178,8 +185,7 @@ def test_muon_steps_along_the_orthogonalised_nesterov_momentum():
 @pytest.mark.parametrize("noisy", [False, True])
 def test_batches_drop_a_tenth_of_the_conditions_and_spread_their_times(noisy):
     config = replace(SMALL, sets=100, pairs=100, latent_size=1, noisy_times=noisy, time_shift=1.5)
-    images = SimpleNamespace(sets=torch.tensor, features=torch.tensor, latents=torch.tensor)
-    batches = Batches(config, ToyEpisodes(list(range(100))), images)
+    batches = Batches(config, AttributeEpisodes(toy_table(np.arange(100))), BLANK)
     batch, levels = batches[0], torch.tensor([0.16, 0.5, 0.84])
     assert 1 - batch["keep"].float().mean() == pytest.approx(0.1, abs=0.01)
     expected = torch.sigmoid(torch.tensor([-2.5, -1.5, -0.5])) if noisy else levels
@@ -187,6 +193,11 @@ def test_batches_drop_a_tenth_of_the_conditions_and_spread_their_times(noisy):
     assert batch["t"][~batch["keep"]].mean() == pytest.approx(batch["t"].mean().item(), abs=0.03)
     assert batch["noise"].std() == pytest.approx(1, abs=0.02) and not batch["noise"].equal(batches[1]["noise"])
     assert {batches.set_size(step) for step in range(99)} == set(range(2, config.max_set_size + 1))
+
+
+def test_feature_noise_reaches_context_and_query_but_no_target():
+    batch = Batches(replace(SMALL, sets=100, feature_noise=0.5), AttributeEpisodes(toy_table(np.arange(100))), BLANK)[0]
+    assert [batch[name].std() for name in ("context", "query", "target")] == pytest.approx([1.5, 1.5, 0], abs=0.06)
 
 
 def test_the_paper_preset_has_the_papers_size():
@@ -197,8 +208,9 @@ def test_the_paper_preset_has_the_papers_size():
 def test_muon_evens_out_singular_values_and_the_schedule_rises_holds_and_falls():
     values = torch.linalg.svdvals(orthogonalise(torch.randn(3, 16, 64) * torch.logspace(0, 1, 16)[:, None]))
     assert values.min() > 0.6 and values.max() < 1.25
-    assert [schedule(step, 100, 10, 0.5) for step in (0, 9, 50, 75, 99)] == pytest.approx([0.1, 1, 1, 0.5, 0.02])
-    assert schedule(73_999, 74_000, 300, 0) == 1
+    config = Config(steps=100, warmup=10, decay=0.5)
+    assert [schedule(step, config) for step in (0, 9, 50, 75, 99)] == pytest.approx([0.1, 1, 1, 0.5, 0.02])
+    assert schedule(73_999, PRESETS["L"]) == 1
 
 
 @pytest.mark.parametrize("images", [3, 10])
@@ -206,7 +218,7 @@ def test_a_photo_set_varies_over_a_concept_and_each_pair_shares_one_of_its_child
     classes = {leaf: np.arange(images) + images * i for i, leaf in enumerate(TREE.classes)}
     episodes, rng = TreeEpisodes(TREE, classes), random.Random(0)
     for size in [2, 5, 7] * 100:
-        context, queries, targets = episodes.draw(rng, size, 6)
+        _, context, queries, targets = episodes.draw(rng, size, 6)
         paths = [TREE.path(TREE.classes[row // images]) for row in context]
         concept = [nodes[0] for nodes in zip(*paths, strict=False) if len(set(nodes)) == 1][-1]
 
@@ -219,17 +231,19 @@ def test_a_photo_set_varies_over_a_concept_and_each_pair_shares_one_of_its_child
         assert not {*context} & {*queries, *targets}
 
 
-def test_a_toy_set_agrees_on_its_concept_alone_and_never_shows_a_held_out_picture():
-    held_out = {row for row, label in enumerate(LABELS) if is_held_out(label)}
-    toy, rng, seen = ToyEpisodes(sorted(set(range(len(LABELS))) - held_out)), random.Random(0), set()
-    assert len(held_out) == len(LABELS) // 10
+@pytest.mark.parametrize(("hold_out", "concepts"), [("", 4 + 6 + 4), ("colour + shape", 4 + 5 + 2)])
+def test_a_toy_set_agrees_on_its_concept_alone_and_never_shows_a_held_out_picture(hold_out, concepts):
+    toy, rng, seen = AttributeEpisodes(toy_table(np.flatnonzero(~HELD_OUT)), hold_out), random.Random(0), set()
+    assert HELD_OUT.sum() == len(LABELS) // 10
     for size in [2, 5, 7] * 200:
-        context, queries, targets = toy.draw(rng, size, 6)
+        concept, context, queries, targets = toy.draw(rng, size, 6)
         labels = np.array([LABELS[row] for row in context])
-        seen.add(concept := tuple(np.flatnonzero((labels == labels[0]).all(0))))
+        assert concept == tuple(np.flatnonzero((labels == labels[0]).all(0)))
         assert all(LABELS[q][a] == LABELS[t][a] for q, t in zip(queries, targets, strict=True) for a in concept)
-        assert len(context) == size and not {*context, *queries, *targets} & held_out
-    assert seen == set(chain(*CONCEPTS.values()))
+        assert len(context) == size and not HELD_OUT[[*context, *queries, *targets]].any()
+        assert not {*context} & {*queries, *targets}
+        seen.add(concept)
+    assert len(seen) == concepts and any({0, 3} <= set(concept) for concept in seen) != bool(hold_out)
 
 
 @pytest.fixture(scope="module")
@@ -280,7 +294,7 @@ def test_copying_the_query_is_accurate_and_not_diverse():
 
 def test_the_interval_is_that_of_a_binomial_share():
     results = {"task": [{"accuracy": 100.0}, {"accuracy": 0.0}] * 200}
-    assert with_intervals(toy_scores, results)["accuracy_ci"] == pytest.approx(1.96 * 50 / 20, rel=0.15)
+    assert with_intervals(mean_scores, results)["accuracy_ci"] == pytest.approx(1.96 * 50 / 20, rel=0.15)
 
 
 def test_the_sentence_under_a_table_says_who_wins():

@@ -5,19 +5,16 @@ python experiments/bench.py --model tiny
 plain   eager mode, unfused Adam, the encoder on context and queries and the autoencoder on targets at every step
 cached  the same, but given our cache of features and latents
 ours    the step of train.py
-All three run the set learner once a set, and use bf16 on a GPU that has it.
+All three run the set learner once a set, in the same --precision.
 """
 
-import argparse
 import os
-import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,85 +24,40 @@ if "--sampling-only" not in sys.argv:  # train.py sets this, and sample.py does 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from data import Frozen
-from model import PRESETS, VICIS, Batch, Config, ViT, flow_sample
-from nanovicis import released
+from data import pieces
+from experiments.timing import BENCHED, euler_step, in_turns, random_batch, random_frozen, seconds
+from model import VICIS, Batch
 from nanovicis.checkpoint import make_model
-from nanovicis.flags import at_least, flags, should_compile
+from nanovicis.flags import at_least, flags, path
+from nanovicis.machine import Compute, Machine, pick_compute, synchronize, usual_machine
 from nanovicis.meter import peak_flops, plain_product, set_flops
-from nanovicis.networks import Network
 from nanovicis.outputs import refuse_overwriting, save_json
-from nanovicis.pretrained import DINOv2, vae_half
-from nanovicis.runtime import autocast, pick_device, run, synchronize
-from train import make_objective, make_optimizers, pieces, train_step
+from nanovicis.parallel import Objective, make_objective
+from nanovicis.presets import Config
+from nanovicis.runtime import run_script
+from nanovicis.setting import among
+from train import make_optimizers, train_step
 
 PAPER_SETS, PAPER_PAIRS = 74_000 * 80, 30  # the paper's schedule
-TURNS = 9  # how often sampling and the plain product are each timed
-BENCHED = PRESETS | {"released": replace(released.CONFIG, encoder_size=224)}
+CPU = Compute(torch.device("cpu"))
 
 
-class RandomDINOv2(DINOv2):
-    def __init__(self, config: Config):
-        size, width = config.encoder_size, config.feature_dim
-        super().__init__(ViT(size, 14, width, 24 if width >= 1024 else 12, width // 64, 4, 1e-6), size)
-
-
-class RandomVAE(Network):
-    def __init__(self, config: Config):
-        super().__init__(config.image_size, config.latent_shape)
-        self.encoder = nn.Sequential(*vae_half("encoder", [128, 256, 512, 512], 2).values())
-
-    def encode(self, images: Tensor) -> Tensor:
-        return self.encoder(images / 255)[:, :4]
-
-    decode = None
-
-
-def random_frozen(config: Config, device: torch.device) -> Frozen:
-    """Frozen networks of the published shapes, with random weights, so that nothing is downloaded."""
-    with (
-        mock.patch("data.DINOv2.load", lambda *_: RandomDINOv2(config)),
-        mock.patch("data.VAE", lambda *_: RandomVAE(config)),
-    ):
-        stand_ins: Any = {"encoder": "random", "autoencoder": "random"} if config.encoder == "released" else {}
-        return Frozen(replace(config, **stand_ins), device, {})
-
-
-class Plain(nn.Module):
+class Plain(Objective):
     """The objective with no cache."""
 
-    def __init__(self, model: VICIS, frozen: Frozen):
-        super().__init__()
-        self.model, self.frozen = model, frozen
-
     def forward(self, batch: Batch) -> Tensor:
-        frozen, targets = self.frozen, batch["target"].flatten(0, 1)
+        frozen = self.frozen
         query = frozen.features(batch["query"].flatten(0, 1)).unflatten(0, batch["t"].shape)
-        latents = frozen.autoencoder.encode(frozen.features(targets).cpu() if frozen.retrieves else targets)
+        targets = batch["target"].flatten(0, 1)
+        latents = (
+            frozen.autoencoder.encode(frozen.features(targets).cpu()) if frozen.retrieves else frozen.latents(targets)
+        )
         target = latents.reshape(batch["noise"].shape).to(batch["noise"])
-        return self.model.loss({**batch, "context": frozen.tokens(batch["context"]), "query": query, "target": target})
-
-
-def random_batch(config: Config, sets: int, size: int, cached: bool) -> Batch:
-    def pictures(count: int, side: int) -> Tensor:
-        return torch.randint(256, (sets, count, 3, side, side), dtype=torch.uint8)
-
-    pairs, side, width = (sets, config.pairs), config.encoder_size, config.feature_dim
-    target_side = side if config.autoencoder == "pca" else config.image_size
-    noise, tokens = torch.randn(*pairs, *config.latent_shape), (side // 14) ** 2 if config.patch_tokens else 1
-    has_tokens = cached and (config.cache_patches or not config.patch_tokens)
-    return {
-        "context": torch.randn(sets, size, tokens, width) if has_tokens else pictures(size, side),
-        "query": torch.randn(*pairs, width) if cached else pictures(config.pairs, side),
-        "target": torch.randn_like(noise) if cached else pictures(config.pairs, target_side),
-        "noise": noise,
-        "t": torch.rand(pairs),
-        "keep": torch.rand(pairs) > 0.1,
-    }
+        context = frozen.tokens(batch["context"])
+        with frozen.compute.autocast(frozen.config.width):
+            return self.model.loss({**batch, "context": context, "query": query, "target": target})
 
 
 @contextmanager
@@ -117,22 +69,22 @@ def shapes_only() -> Iterator[None]:
 
 def counted_flops(config: Config, size: int) -> float:
     with shapes_only():
-        frozen = random_frozen(config, torch.device("cpu"))
-        return config.sets * set_flops(
-            make_model(VICIS, config, {}), frozen, random_batch(config, 1, size, cached=True)
-        )
+        batch = random_batch(config, 1, size, cached=True)
+        return config.sets * set_flops(make_model(VICIS, config), random_frozen(config, CPU), batch)
 
 
-def count(config: Config, size: int, recompute: bool) -> dict[str, float]:
+def count(config: Config, machine: Machine, size: int) -> dict[str, float]:
     kept = {}
 
     def keep(x: Tensor) -> Tensor:
         kept[id(x.untyped_storage())] = x.untyped_storage()
         return x
 
-    with shapes_only(), torch.autocast("cpu", torch.bfloat16), torch.autograd.graph.saved_tensors_hooks(keep, keep):
-        frozen, model = random_frozen(config, torch.device("cpu")), make_model(VICIS, config, {})
-        make_objective(model, frozen, False, recompute)(random_batch(config, config.micro_sets, size, cached=True))
+    with shapes_only(), torch.autograd.graph.saved_tensors_hooks(keep, keep):
+        frozen = random_frozen(config, replace(CPU, precision="bf16"))
+        model = make_model(VICIS, config)
+        objective = make_objective(model, frozen, replace(machine, compile=False))
+        objective(random_batch(config, machine.micro_sets, size, cached=True))
     parameters, encoder = (sum(p.numel() for p in network.parameters()) for network in (model, frozen.encoder))
     return {
         "million_parameters": parameters / 1e6,
@@ -140,18 +92,6 @@ def count(config: Config, size: int, recompute: bool) -> dict[str, float]:
         # fp32 weights, gradients and Adam's two moments; the encoder; what an eager bf16 step keeps for its backward
         "estimated_gpu_gb": (16 * parameters + 4 * encoder + sum(storage.nbytes() for storage in kept.values())) / 1e9,
     }
-
-
-def seconds(work: Callable[[], object], device: torch.device, budget: float) -> float:
-    """The median time of a call. Calls repeat for `budget` seconds, after a warm-up of a fifth of that."""
-    for limit in budget / 5, budget:
-        times: list[float] = []
-        while sum(times) < limit:
-            start = time.perf_counter()
-            work()
-            synchronize(device)
-            times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def peak_gb(device: torch.device) -> float:
@@ -162,54 +102,53 @@ def peak_gb(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
 
-def time_sampling(config: Config, args: argparse.Namespace, device: torch.device) -> dict[str, float]:
-    """One picture's flow, extrapolated from one Euler step with guidance, beside a plain matrix product.
-
-    A machine's speed drifts, so the two are timed in turns.
-    """
-    generator = make_model(VICIS, config, {}).generator.requires_grad_(False).to(device)
-    noise, condition = torch.randn(1, *config.latent_shape).to(device), torch.randn(1, config.direction_dim).to(device)
-    one_step = partial(flow_sample, generator, noise, condition, replace(config, flow_steps=1))
-    product, product_flops = plain_product(device)
-    steps, products = [], []
-    with autocast(device):
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            one_step()
-        for _ in range(TURNS):
-            steps.append(seconds(one_step, device, args.seconds / TURNS))
-            products.append(seconds(product, device, args.seconds / TURNS))
-    taken, product_rate = statistics.median(steps), product_flops / statistics.median(products)
+def time_sampling(config: Config, compute: Compute, budget: float) -> dict[str, float]:
+    """One picture's flow, extrapolated from one Euler step with guidance, beside a plain matrix product."""
+    step, flops = euler_step(config, compute)
+    product, product_flops = plain_product(compute.device, compute.dtype(config.width))
+    taken, product_seconds = in_turns([step, product], compute.device, budget)
+    product_rate = product_flops / product_seconds
     return {
         "seconds_to_sample_a_latent": taken * config.flow_steps,
         "median_product_gflops": product_rate / 1e9,
-        "sampling_share_of_that_rate": counter.get_total_flops() / taken / product_rate,
+        "sampling_share_of_that_rate": flops / taken / product_rate,
     }
 
 
-def time_training(config: Config, args: argparse.Namespace, device: torch.device) -> dict[str, float]:
-    model, frozen = make_model(VICIS, config, {}).to(device), random_frozen(config, device)
+def time_training(
+    config: Config, machine: Machine, compute: Compute, size: int, budget: float, busy: bool = False
+) -> dict[str, float]:
+    device = compute.device
+    model = make_model(VICIS, config).to(device)
+    frozen = random_frozen(config, compute)
 
     def stepper(objective: nn.Module, optimizers: list[Any], cached: bool) -> Callable[[], object]:
-        batch = random_batch(config, config.sets, args.set_size, cached)
-        return lambda: train_step(objective, optimizers, pieces(batch, config, device), 1.0)
+        batch = random_batch(config, config.sets, size, cached)
+        return lambda: train_step(objective, optimizers, pieces(batch, config.sets, machine.micro_sets, device), 1.0)
 
     def plain_adam() -> list[Any]:
         return [torch.optim.Adam(model.parameters(), config.lr, betas=(0.9, 0.99), fused=False)]
 
-    peak, compiled = peak_flops(device), should_compile(args, config, device)
-    step = stepper(make_objective(model, frozen, compiled, args.recompute), make_optimizers(model, config), True)
+    peak = peak_flops(device, compute.dtype(config.width))
+    optimizers = make_optimizers(model, config)
+    step = stepper(make_objective(model, frozen, machine), optimizers, cached=True)
     start = time.perf_counter()
     step()
     figures = {"seconds_of_the_first_step": time.perf_counter() - start}  # with compiling, if any
-    ours, memory = seconds(step, device, args.seconds), peak_gb(device)
-    if args.busy:
-        return figures | {"steps_a_second": 1 / ours} | beside_a_busy_core(step, device, args.seconds)
+    ours = seconds(step, device, budget)
+    memory = peak_gb(device)
+    if busy:
+        return figures | {"steps_a_second": 1 / ours} | beside_a_busy_core(step, device, budget)
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    figures["seconds_of_the_optimisers"] = seconds(lambda: [o.step() for o in optimizers], device, budget / 5)
+    model.zero_grad()
     del step
-    cached = seconds(
-        stepper(make_objective(model, frozen, False, args.recompute), plain_adam(), True), device, args.seconds
-    )
-    plain = seconds(stepper(Plain(model, frozen), plain_adam(), False), device, args.seconds)
-    flops = counted_flops(config, args.set_size)
+    optimizers.clear()
+    with torch.compiler.set_stance("force_eager"):
+        cached = seconds(stepper(Objective(model, frozen), plain_adam(), cached=True), device, budget)
+        plain = seconds(stepper(Plain(model, frozen), plain_adam(), cached=False), device, budget)
+    flops = counted_flops(config, size)
     paper_flops = PAPER_SETS * counted_flops(replace(config, sets=1, pairs=PAPER_PAIRS), 4)
     return figures | {
         "seconds_plain": plain,
@@ -230,7 +169,8 @@ def beside_a_busy_core(step: Callable[[], object], device: torch.device, budget:
     """Steps a second while another process spins: with train.py's threads, and with one."""
 
     def rate() -> float:
-        start, steps = time.perf_counter(), 0
+        start = time.perf_counter()
+        steps = 0
         while time.perf_counter() - start < budget:
             step()
             steps += 1
@@ -247,35 +187,40 @@ def beside_a_busy_core(step: Callable[[], object], device: torch.device, budget:
 
 
 def main() -> None:
-    parser = flags(__doc__)
+    parser = flags(__doc__, Machine)
     add = parser.add_argument
     add("--model", choices=list(BENCHED), default="tiny", help="a preset, or the authors' model")
-    add("--sets", type=at_least(1), help="sets a step (default: what the preset puts on a device at once)")
-    add("--pairs", type=at_least(1), help="pairs a set (default: the preset's)")
+    add("--sets", type=at_least(1), help="sets a step; by default what the preset puts on a device at once")
+    add("--pairs", type=at_least(1), help="pairs a set; by default the preset's")
+    add("--depth", type=at_least(1), help="blocks of the set learner and of the generator; by default the preset's")
     add("--set-size", type=at_least(2), default=4, help="images in a set")
-    add("--micro-sets", type=at_least(1), help="most sets on the device at once (default: the preset's)")
-    add("--recompute", action="store_true", help="activation checkpointing")
-    add("--compile", action=argparse.BooleanOptionalAction, help="compile our step (default: as train.py)")
     add("--seconds", type=at_least(1), default=10, help="the least time for which each variant is timed")
     add("--count-only", action="store_true", help="count parameters, FLOPs and memory, and run nothing")
     add("--sampling-only", action="store_true", help="time sampling alone, with the threads of sample.py")
     add("--busy", action="store_true", help="in place of the baselines, time our step beside a process that spins")
-    add("--json", type=Path, help="also save the figures here")
+    add("--json", type=path, help="also save the figures here")
     args = parser.parse_args()
     refuse_overwriting(args.json)
     config = BENCHED[args.model]
-    device, sets = pick_device(args.device, config.use_gpu), args.sets or config.micro_sets or config.sets
-    micro_sets = min(args.micro_sets or config.micro_sets or sets, sets)
-    config = replace(config, sets=sets, pairs=args.pairs or config.pairs, micro_sets=micro_sets)
+    machine = replace(usual_machine(args.model), **among(vars(args), Machine))
+    sets = args.sets or machine.micro_sets or config.sets
+    machine = replace(machine, micro_sets=min(machine.micro_sets or sets, sets))
+    config = replace(config, sets=sets, pairs=args.pairs or config.pairs)
+    config = replace(config, depth=args.depth or config.depth, set_depth=args.depth or config.set_depth)
+    compute = pick_compute(machine, machine.use_gpu)
 
-    torch.set_num_threads(config.threads or torch.get_num_threads())
-    cuda = device.type == "cuda"
-    name = torch.cuda.get_device_name(device) if cuda else f"{device}, {torch.get_num_threads()} threads"
+    torch.set_num_threads(machine.threads or torch.get_num_threads())
+    device = compute.device
+    name = (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device}, {torch.get_num_threads()} threads"
+    )
+    name += f", {compute.dtype(config.width)}"
     print(f"Preset {args.model}: {config.sets} sets of {args.set_size} x {config.pairs} pairs, on {name}", flush=True)
-    figures = count(config, args.set_size, args.recompute)
+    figures = count(config, machine, args.set_size)
     if not args.count_only:
-        figures |= time_sampling(config, args, device)
-        figures |= {} if args.sampling_only else time_training(config, args, device)
+        figures |= time_sampling(config, compute, args.seconds)
+    if not args.count_only and not args.sampling_only:
+        figures |= time_training(config, machine, compute, args.set_size, args.seconds, args.busy)
     for key, value in figures.items():
         print(f"  {key.replace('_', ' '):40}{value:12.4g}")
     if args.json:
@@ -283,4 +228,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run(main, "lower --sets, --pairs or --micro-sets, or add --recompute")
+    run_script(main, "lower --sets, --pairs or --micro-sets, or add --recompute")

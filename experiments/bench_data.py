@@ -2,61 +2,84 @@
 
 python experiments/bench_data.py --photos DIR --folder scratch --files 1280000
 
-The first call builds scratch/train/<wnid>/ and a cache of zeros in scratch/cache; later calls time a warm start.
+The first call builds scratch/{train,val}/<wnid>/ and a made-up cache in scratch/cache; later calls time a warm start.
+--cold times the reading of every photo into an empty cache. The networks give zeros at once, and so take no time.
 """
 
-import argparse
 import os
 import shutil
 import sys
+import tempfile
 import time
+from collections import Counter
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
+from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from data import Batches, Frozen, Images, TreeEpisodes
-from model import PRESETS
+from data import Batches, make_episodes
+from experiments.timing import random_frozen
 from nanovicis import hierarchy
-from nanovicis.cache import encoded, identified
-from nanovicis.flags import HelpFormatter, at_least
-from nanovicis.folders import Files, list_images, list_split
-from nanovicis.runtime import progress, run
-from nanovicis.splits import training
+from nanovicis.cache import LOOK, PACK, Cache
+from nanovicis.datasets import ImageNet, Source
+from nanovicis.flags import at_least, flags, path
+from nanovicis.folders import list_images
+from nanovicis.frozen import Frozen, Images
+from nanovicis.looks import CELLS
+from nanovicis.machine import Compute
+from nanovicis.presets import PRESETS
+from nanovicis.runtime import progress, run_script
+from nanovicis.splits import Seen
 
-CONFIG, SETS, STEPS = PRESETS["L"], 5, 100  # one GPU's share of a step, and half the number of batches that are timed
-
-
-def zeros(shape: tuple[int, ...], pictures: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(len(pictures), *shape)
-
-
-def listed(folder: Path) -> Files:
-    """Links share their bytes, and so their digests. Their rows stand in, so that every shard is another."""
-    files = list_split(folder, "train", nested=False)
-    assert files
-    identified(files, folder / "cache").digests = np.arange(1, len(files) + 1)
-    return files
+CONFIG = PRESETS["L"]
+SETS = 5  # one GPU's share of a step
+STEPS = 100  # half the number of batches that are timed
 
 
-def build(photos: Path, folder: Path, files: int, frozen: Frozen) -> None:
-    originals = [path for path in list_images(photos) if path.suffix.lower() in (".jpg", ".jpeg")]
+class Instant(Frozen):
+    def __init__(self) -> None:
+        torch.manual_seed(0)
+        vars(self).update(vars(random_frozen(CONFIG, Compute(torch.device("cpu")))))
+        self.encoder.published_digest = self.autoencoder.published_digest = "none"
+
+    def encoded(self, pictures: Tensor) -> Tensor:
+        return torch.zeros(len(pictures), 1, CONFIG.feature_dim)
+
+    def latents(self, pictures: Tensor) -> Tensor:
+        return torch.zeros(len(pictures), *CONFIG.latent_shape)
+
+
+def imagenet(folder: Path, cache: Path) -> ImageNet:
+    return ImageNet(Source(data=folder), Cache(cache), Seen(), {})
+
+
+def build(photos: Path, folder: Path, count: int, frozen: Frozen) -> None:
+    """Links share their bytes, so each gets a made-up digest and look, as if it were another photo."""
+    files = list_images(photos)
+    originals = [file for file in map(files.path, range(len(files))) if file.suffix.lower() in (".jpg", ".jpeg")]
     if not originals:
         raise ValueError(f"{photos} holds no JPEG: give a folder of full-size photos.")
     for i, wnid in enumerate(progress(hierarchy.imagenet_classes().values(), desc="linking")):
-        (here := folder / "train" / wnid).mkdir(parents=True)
-        first = shutil.copy(originals[i % len(originals)], here / f"{wnid}_0.JPEG")
-        for n in range(1, files // 1000):
-            os.link(first, here / f"{wnid}_{n}.JPEG")
+        for split, links in ("train", count // 1000), ("val", max(2, count // 25_600)):
+            (here := folder / split / wnid).mkdir(parents=True)
+            first = shutil.copy(originals[i % len(originals)], here / f"{wnid}_0.JPEG")
+            for n in range(1, links):
+                os.link(first, here / f"{wnid}_{n}.JPEG")
 
-    index, shapes = listed(folder), [(1, CONFIG.feature_dim), CONFIG.latent_shape]
-    with mock.patch("nanovicis.cache.read_readable", lambda _, rows, size: (torch.zeros(len(rows)), {})):
-        for network, shape in zip((frozen.encoder, frozen.autoencoder), shapes, strict=True):
-            encoded(index, folder / "cache", network, partial(zeros, shape), shape)
+    dataset = imagenet(folder, folder / "cache")
+    rng = np.random.default_rng(0)
+    stamps = np.concatenate([files.stamps for files in map(dataset.listed, ("train", "val")) if files])
+    for some in progress(np.array_split(stamps, 1 + len(stamps) // PACK), desc="making up a cache"):
+        digests = rng.integers(1, 2**62, len(some))
+        looks = np.zeros(len(some), LOOK)
+        looks["cells"] = (rng.normal(115, 30, (len(some), 1)) + rng.normal(0, 35, (len(some), CELLS))).clip(1, 255)
+        dataset.cache.digests.add(some, digests)
+        dataset.cache.looks.table.add(digests, looks[:, None].view(np.uint8))
+        for output in frozen.cached(dataset.cache, latents=True):
+            output.table.add(digests, np.zeros(len(some), output.table.record["values"]))
 
 
 def resident_mb() -> float:
@@ -65,19 +88,35 @@ def resident_mb() -> float:
     return (resident - mapped) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def measure(folder: Path, frozen: Frozen) -> dict[str, float]:
-    before, start = resident_mb(), time.perf_counter()
-    files = training(listed(folder), {}, folder, hold_out=False)
-    tree = hierarchy.from_wordnet(files.classes).restrict(files.classes)
-    images = Images(files, frozen, folder / "cache")
-    batches = Batches(replace(CONFIG, sets=SETS), TreeEpisodes(tree, images.classes), images)
+def cold_start(folder: Path, frozen: Frozen) -> dict[str, float]:
+    opened = Counter[bool]()
+    sys.addaudithook(lambda event, about: opened.update([event == "open" and str(about[0]).endswith(".JPEG")]))
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as cache:
+        start = time.perf_counter()
+        dataset = imagenet(folder, Path(cache))
+        files = dataset.read("train", frozen.cached(dataset.cache, latents=True))
+        return {"files": len(files), "seconds": time.perf_counter() - start, "reads a photo": opened[True] / len(files)}
+
+
+def warm_start(folder: Path, frozen: Frozen) -> dict[str, float]:
+    """The steps of prepare.py."""
+    before = resident_mb()
+    start = time.perf_counter()
+    dataset = imagenet(folder, folder / "cache")
+    for split in "train", "val":
+        dataset.read(split, frozen.cached(dataset.cache, latents=True))
+    images = Images(dataset.trainable(dataset.training()), frozen, dataset.cache, latents=True)
+    serving = dataset.serving(dataset.seen.adding(images.files), dataset.concepts(images.files).children)
+    Images(serving.held_out(), frozen, dataset.cache, latents=True)
+    batches = Batches(replace(CONFIG, sets=SETS), make_episodes(serving, images.files), images)
     batches[0]
-    ready, memory = time.perf_counter(), []
+    ready = time.perf_counter()
+    memory = []
     for step in range(1, 2 * STEPS + 1):
         batches[step]
         memory.append(resident_mb() - before)
     return {
-        "files": len(files),
+        "files": len(images.rows),
         "seconds to the first batch": ready - start,
         "seconds a batch, one worker": (time.perf_counter() - ready) / (2 * STEPS),
         f"MB added, after {STEPS} batches": memory[STEPS - 1],
@@ -86,20 +125,21 @@ def measure(folder: Path, frozen: Frozen) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=HelpFormatter)
-    parser.add_argument("--photos", type=Path, required=True, help="a folder of full-size JPEGs")
-    parser.add_argument("--folder", type=Path, required=True, help="where to build; it takes 10 kB a file")
-    parser.add_argument("--files", type=at_least(3000), default=1_280_000, help="files, over 1,000 classes")
+    parser = flags(__doc__)
+    parser.add_argument("--photos", type=path, required=True, help="a folder of full-size JPEGs")
+    parser.add_argument("--folder", type=path, required=True, help="where to build; it takes 11 kB a file")
+    parser.add_argument("--files", type=at_least(3000), default=1_280_000, help="training files, over 1,000 classes")
+    parser.add_argument("--cold", action="store_true", help="time a start with no cache")
     args = parser.parse_args()
     torch.set_num_threads(1)  # as in a loader's worker
-    frozen = Frozen(CONFIG, torch.device("cpu"), {})
+    frozen = Instant()
     if not args.folder.exists():
         build(args.photos, args.folder, args.files, frozen)
         print(f"Built {args.folder}: run this again to time it.")
         return
-    for name, value in measure(args.folder, frozen).items():
+    for name, value in (cold_start if args.cold else warm_start)(args.folder, frozen).items():
         print(f"{name:36}{value:12.3f}")
 
 
 if __name__ == "__main__":
-    run(main)
+    run_script(main)

@@ -14,12 +14,17 @@ from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from experiments.study import Study, principal_axes, study_flags
+from experiments.study import Study, principal_axes, save_figure, study_flags
+from nanovicis.datasets import Source
+from nanovicis.flags import made_of
 from nanovicis.report import Report
-from nanovicis.runtime import run
+from nanovicis.runtime import run_script
+from sample import Opening
 from toy.autoencoder import ground
 from toy.judge import clean_pictures
 from toy.make_shapes import ATTRIBUTES, LABELS
+
+OUT = "concept_space.png"
 
 
 def neighbour_agreement(points: Tensor, labels: Tensor) -> float:
@@ -39,12 +44,13 @@ def marker(row: int, whole: bool) -> np.ndarray:
 
 
 def main() -> None:
-    args = study_flags(__doc__, "concept_space.png").parse_args()
-    study = Study(args)
-    if not study.toy:
-        raise ValueError(f"{args.ckpt} was trained on photos: give a checkpoint of the toy.")
-    labels = [LABELS[row] for row in study.toy.queries]
-    embedded = study.embed(study.images.features(study.toy.queries))
+    args = study_flags(__doc__, OUT).parse_args()
+    study = Study(made_of(args, Opening), made_of(args, Source), args.out, OUT)
+    if not study.is_toy:
+        raise ValueError(f"{study.ckpt} was trained on photos: give a checkpoint of the toy.")
+    queries = study.images.rows.tolist()
+    labels = [LABELS[row] for row in queries]
+    embedded = study.embed(study.images.features(queries))
     report = Report("How often a query's nearest neighbour in the concept space shares each attribute, in %")
     columns = math.ceil(len(ATTRIBUTES) / 2)
     figure = Figure((4.5 * columns, 9), layout="constrained")
@@ -55,12 +61,12 @@ def main() -> None:
         flat = (coords @ principal_axes(coords, 2).T).numpy()
         plot.set(title=f"a {concept} context", facecolor="black", xticks=[], yticks=[], xmargin=0.1, ymargin=0.1)
         plot.scatter(*flat.T, s=0)
-        for point, row in zip(flat, study.toy.queries, strict=True):
+        for point, row in zip(flat, queries, strict=True):
             picture = marker(row, whole=concept == "position")
             plot.add_artist(AnnotationBbox(OffsetImage(picture, zoom=0.9), tuple(point), frameon=False))
-    study.save_figure(figure)
+    save_figure(figure, study.out)
     study.finish(report)
 
 
 if __name__ == "__main__":
-    run(main)
+    run_script(main)

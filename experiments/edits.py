@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from data import Images
-from nanovicis.cache import identified
-from nanovicis.checkpoint import Stored
+from data import Episode
+from nanovicis.datasets import Dataset
 from nanovicis.folders import Files, walk
-from nanovicis.format1 import training_photos
 from nanovicis.hierarchy import TOP, Tree
-from nanovicis.images import open_image
-from nanovicis.runtime import on_first_rank
-from nanovicis.splits import learned
-from toy.episodes import is_held_out
+from nanovicis.images import Picture, open_image
+from nanovicis.splits import record
+from toy.dataset import HELD_OUT, is_held_out
 from toy.make_shapes import ATTRIBUTES, LABELS, Label, values_of
 
 Pairs = dict[str, list[tuple[int, int]]]  # edit -> the rows of each (before, after)
@@ -31,15 +29,16 @@ class Edits:
     def context(self, edit: str, rng: random.Random, size: int, pairs: int) -> tuple[list[int], list[tuple[int, int]]]:
         """The context is before, after, before, after, ... With it come `pairs` to ask for, which it does not show."""
         drawn = rng.sample(self.pairs[edit], min(size + pairs, len(self.pairs[edit])))
-        shown, asked = drawn[: min(size, len(drawn) - 1)], drawn[min(size, len(drawn) - 1) :]
-        asked = asked if self.asked is self.pairs else rng.choices(self.asked[edit], k=pairs)
-        return [row for i in range(size) for row in shown[i % len(shown)]], [
-            asked[i % len(asked)] for i in range(pairs)
-        ]
+        count = min(size, len(drawn) - 1)
+        shown = drawn[:count]
+        asked = drawn[count:] if self.asked is self.pairs else rng.choices(self.asked[edit], k=pairs)
+        context = [row for i in range(size) for row in shown[i % len(shown)]]
+        return context, [asked[i % len(asked)] for i in range(pairs)]
 
-    def draw(self, rng: random.Random, size: int, pairs: int) -> tuple[list[int], list[int], list[int]]:
-        context, asked = self.context(rng.choice(list(self.pairs)), rng, size, pairs)
-        return context, [before for before, _ in asked], [after for _, after in asked]
+    def draw(self, rng: random.Random, size: int, pairs: int) -> Episode:
+        edit = rng.choice(list(self.pairs))
+        context, asked = self.context(edit, rng, size, pairs)
+        return Episode(edit, context, [before for before, _ in asked], [after for _, after in asked])
 
     def showcase(self, rng: random.Random, size: int) -> list[tuple[str, list[int], int]]:
         episodes = {
@@ -69,7 +68,8 @@ def edited(label: Label) -> dict[str, Label]:
 
 def drawn_pairs(held_out: bool) -> Pairs:
     """Training never sees a held-out picture, on either side of a pair."""
-    rows, pairs = {label: row for row, label in enumerate(LABELS)}, Pairs()
+    rows = {label: row for row, label in enumerate(LABELS)}
+    pairs: Pairs = {}
     for before in rows:
         for edit, after in edited(before).items():
             if is_held_out(before) if held_out else not (is_held_out(before) or is_held_out(after)):
@@ -85,10 +85,11 @@ class PairFiles(Files):
     """
 
     def __init__(self, root: Path):
-        found, self.joined = [], set()
+        found = []
+        joined = set()
         for folder, names, _ in walk(root):
             if (root / folder / "labels.json").exists():
-                self.joined.add(root / folder)
+                joined.add(root / folder)
                 names = [name for name in names for _ in range(2)]
             else:
                 sides: dict[str, dict[str, str]] = {}
@@ -102,49 +103,54 @@ class PairFiles(Files):
         if not found:
             raise ValueError(f"{root} holds no pairs: docs/experiments.md shows the layouts.")
         super().__init__(root, found)
+        self.parts = np.array([1 + row % 2 if self.path(row).parent in joined else 0 for row in range(len(self))])
 
-    def __getitem__(self, row: int) -> Any:
-        path = self.path(row)
-        if path.parent not in self.joined:
-            return path
-        picture = open_image(path)
+    def cut(self, row: int, picture: Image.Image) -> Image.Image:
         half = picture.width // 2
-        return picture.crop((row % 2 * half, 0, (row % 2 + 1) * half, picture.height))
+        return picture.crop((row % 2 * half, 0, (row % 2 + 1) * half, picture.height)) if self.parts[row] else picture
+
+    def __getitem__(self, row: int) -> Picture:
+        return self.cut(row, open_image(self.path(row))) if self.parts[row] else self.path(row)
 
 
-class PairFolders:
-    """A dataset, as `Photos` in data.py is. Nothing is held out."""
+def whole_pairs(files: Files) -> Pairs:
+    """Those of which both pictures can be read, for the edits that have two."""
+    readable = set(files.rows().tolist())
+    pairs = {
+        edit: [(row, row + 1) for row in rows.tolist() if row % 2 == 0 and row + 1 in readable]
+        for edit, rows in files.classes.items()
+    }
+    return {edit: found for edit, found in pairs.items() if len(found) > 1}
 
-    preset, score = "tiny", None
 
-    def __init__(self, root: Path, cache: str, stored: Stored, tree_file: Path | None):
-        self.all = identified(on_first_rank(lambda: PairFiles(root)), cache)
-        if "fingerprint" in stored:  # of format 1
-            same = stored.pop("fingerprint") == training_photos(self.all, has_val=True)[1]
-        else:
-            same = np.isin(learned({"photos": stored.get("photos")}), self.all.digests).all()
-        if "training" in stored and not same:
-            raise ValueError(f"The images in {root} are not the resumed run's: restore them, or use --init.")
+class PairFolders(Dataset):
+    """Nothing is held out."""
 
-    def files(self, split: str) -> Files:
-        if split == "val":
-            raise ValueError("Every pair of a folder of edits is trained on.")
-        return self.all
+    preset = "tiny"
 
-    def pairs(self, files: Files) -> Pairs:
-        readable = set(files.rows().tolist())
-        pairs = {
-            edit: [(row, row + 1) for row in rows.tolist() if row % 2 == 0 and row + 1 in readable]
-            for edit, rows in files.classes.items()
-        }
-        return {edit: found for edit, found in pairs.items() if len(found) > 1}
+    def listing(self, split: str) -> Files | None:
+        return PairFiles(self.root) if split == "train" else None
 
-    def trainable(self, files: Files) -> Tree:
-        if len(edits := list(self.pairs(files))) < 2:
+    def training(self) -> Files:
+        return self.read("train")
+
+    def resumed(self) -> Files:
+        files, then = self.training(), self.seen.photos
+        if list(then) != list(files.classes) or not all(map(np.array_equal, then.values(), record(files).values())):
+            raise ValueError(f"The images in {self.root} are not the resumed run's: restore them, or use --init.")
+        return files
+
+    def unseen(self) -> Files:
+        raise ValueError("Every pair of a folder of edits is trained on.")
+
+    def concepts(self, files: Files) -> Tree:
+        if len(edits := list(whole_pairs(files))) < 2:
             raise ValueError(f"{files.root} shows too little: give two or more edits, with two or more pairs of each.")
         return Tree({TOP: edits})
 
-    def episodes(self, images: Images) -> Edits:
-        if images.frozen.retrieves:
-            raise ValueError("Preset `retrieval` cannot draw an edit: pass --model tiny, B or L.")
-        return Edits(pairs := self.pairs(images.files), pairs)
+
+def make_edits(dataset: Dataset, files: Files, hold_out: str = "") -> Edits:
+    if isinstance(dataset, PairFolders):
+        return Edits(pairs := whole_pairs(files), pairs)
+    pairs = drawn_pairs(held_out=False)
+    return Edits(pairs, drawn_pairs(held_out=True) if HELD_OUT[files.rows()[0]] else pairs)

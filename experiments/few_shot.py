@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from data import Images
 from experiments.study import Study, averaged, principal_axes, study_flags
-from nanovicis.cache import identified
-from nanovicis.flags import at_least
+from nanovicis.datasets import Source
+from nanovicis.flags import at_least, made_of, path
 from nanovicis.folders import list_split
+from nanovicis.frozen import Images
 from nanovicis.report import Report
-from nanovicis.runtime import run
+from nanovicis.runtime import run_script
+from sample import Opening
 
+OUT = "few_shot.json"
 WAYS, QUERIES = 5, 5  # classes in an episode, and queries of each
 
 
@@ -29,35 +31,41 @@ def one_shot_accuracy(points: Tensor) -> float:
 
 
 def main() -> None:
-    parser = study_flags(__doc__, "few_shot.json")
-    parser.add_argument("--classes", type=Path, help="a folder of class folders (default: the toy's attributes)")
+    parser = study_flags(__doc__, OUT)
+    parser.add_argument("--classes", type=path, help="a folder of class folders (default: the toy's attributes)")
     parser.add_argument("--episodes", type=at_least(2), default=1000, help="episodes to average")
     args = parser.parse_args()
-    study, scores = Study(args, needs_data=not args.classes), dict[str, list[float]]()
+    study = Study(made_of(args, Opening), None if args.classes else made_of(args, Source), args.out, OUT)
+    scores: dict[str, list[float]] = {}
     rng = study.rng
+    generator = torch.Generator().manual_seed(study.seed)
     if args.classes:
         files = list_split(args.classes, "val", nested=False) or list_split(args.classes, "train", nested=False)
         if not files:
             raise ValueError(f"{args.classes} has no train or val folder: give the folder of the split to use.")
-        images = Images(identified(files, args.cache), study.sampler.frozen, args.cache)
+        images = Images(files, study.sampler.frozen, study.sampler.cache)
         groups = [rows.tolist() for rows in images.classes.values() if len(rows) > QUERIES + 5]
         if len(groups) < WAYS:
             raise ValueError(f"{args.classes} is too small: give {WAYS} classes of {QUERIES + 6} or more pictures.")
-    elif study.toy:
+    elif study.is_toy:
         images = study.images
     else:
-        raise ValueError(f"{args.ckpt} was trained on photos: pass --classes with a folder of classes to tell apart.")
+        raise ValueError(f"{study.ckpt} was trained on photos: pass --classes with a folder of classes to tell apart.")
 
     for _ in range(args.episodes):
         if args.classes:
             context = rng.sample(images.rows.tolist(), 5)
         else:
             concept = rng.choice([name for name, values in study.values.items() if len(values) >= WAYS])
-            context, groups = study.context(concept), list(study.values[concept].values())
+            context = study.context(concept)
+            groups = list(study.values[concept].values())
         unseen = ([row for row in group if row not in context] for group in rng.sample(groups, WAYS))
         features = images.features([rng.sample(rows, 1 + QUERIES) for rows in unseen])
+        directions = study.directions(context, images)
+        at_random = torch.linalg.qr(torch.randn(features.shape[-1], len(directions), generator=generator)).Q
         spaces = {
-            "VICIS": study.embed(features) @ study.directions(context, images).T,
+            "VICIS": study.embed(features) @ directions.T,
+            f"{len(directions)} random directions of the feature": features @ at_random,
             "PCA of the context, 4 components": features @ principal_axes(images.features(context), 4).T,
             "the whole feature": features,
         }
@@ -68,4 +76,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run(main)
+    run_script(main)

@@ -12,11 +12,14 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from experiments.study import Study, averaged, principal_axes, study_flags
-from nanovicis.flags import at_least
+from experiments.study import Study, averaged, principal_axes, save_figure, study_flags
+from nanovicis.datasets import Source
+from nanovicis.flags import at_least, made_of
 from nanovicis.report import Report
-from nanovicis.runtime import run
+from nanovicis.runtime import run_script
+from sample import Opening
 
+OUT = "fisher.png"
 OUR_SIZES = [2, 3, 5, 7]
 THEIR_SIZES = [*OUR_SIZES, 10, 20, 30, 50, 70]
 
@@ -44,11 +47,13 @@ def discriminant_axes(points: Tensor, labels: Tensor, count: int) -> Tensor:
 
 
 def main() -> None:
-    parser = study_flags(__doc__, "fisher.png")
+    parser = study_flags(__doc__, OUT)
     parser.add_argument("--episodes", type=at_least(2), default=200, help="sets for each size, over random concepts")
     args = parser.parse_args()
-    study, ratios = Study(args), dict[str, dict[int, list[float]]](VICIS={}, PCA={}, LDA={})
-    embedded = study.embed(study.images.features(range(len(study.images.files))))
+    study = Study(made_of(args, Opening), made_of(args, Source), args.out, OUT)
+    ratios: dict[str, dict[int, list[float]]] = {"VICIS": {}, "PCA": {}, "LDA": {}}
+    embedded = torch.zeros(len(study.images.files), study.sampler.config.direction_dim)
+    embedded[study.images.rows.tolist()] = study.embed(study.images.features(study.images.rows))
     count = study.sampler.config.directions
     concepts = [name for name, values in study.values.items() if sum(len(rows) > 2 for rows in values.values()) > 1]
     if not concepts:
@@ -71,12 +76,13 @@ def main() -> None:
                 "LDA": discriminant_axes(embedded[shown], labels[shown], count),
             }
             if size in OUR_SIZES:
-                axes["VICIS"] = study.directions(study.context(concept, size) if study.toy else shown)
+                axes["VICIS"] = study.directions(study.context(concept, size) if study.table else shown)
             for name, directions in axes.items():
                 ratio = trace_ratio(embedded[scored] @ directions.T, labels[scored])
                 ratios[name].setdefault(size, []).append(ratio)
 
-    report, figure = Report(f"Fisher trace ratio on held-out pictures, {args.episodes} sets"), Figure((5, 3.5))
+    report = Report(f"Fisher trace ratio on held-out pictures, {args.episodes} sets")
+    figure = Figure((5, 3.5))
     plot = figure.add_subplot(xscale="log", yscale="log", xlabel="pictures in the set", ylabel="Fisher trace ratio")
     for name, by_size in ratios.items():
         scores = {size: averaged(name, values) for size, values in sorted(by_size.items()) if len(values) > 1}
@@ -87,9 +93,9 @@ def main() -> None:
     plot.set_xticks(THEIR_SIZES, list(map(str, THEIR_SIZES)))
     plot.minorticks_off()
     plot.legend()
-    study.save_figure(figure, bbox_inches="tight")
+    save_figure(figure, study.out, bbox_inches="tight")
     study.finish(report)
 
 
 if __name__ == "__main__":
-    run(main)
+    run_script(main)

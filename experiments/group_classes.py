@@ -16,17 +16,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from data import Frozen, Images, Photos
-from model import PRESETS
-from nanovicis.flags import at_least, flags
+from nanovicis.cache import Cache
+from nanovicis.datasets import Photos, Source
+from nanovicis.flags import at_least, flags, made_of, path
+from nanovicis.frozen import Frozen, Images
 from nanovicis.hierarchy import TOP
+from nanovicis.machine import Hardware, pick_compute
 from nanovicis.outputs import whole_file
-from nanovicis.runtime import pick_device, run
+from nanovicis.presets import PRESETS
+from nanovicis.runtime import run_script
+from nanovicis.splits import Seen
 
 
 def cluster(means: Tensor, count: int) -> list[list[int]]:
     """Ward's rule: join the two groups whose union adds the least variance, until `count` are left."""
-    groups, centres = [[i] for i in range(len(means))], means.clone()
+    groups = [[i] for i in range(len(means))]
+    centres = means.clone()
     while len(groups) > count:
         sizes = torch.tensor([len(group) for group in groups])
         costs = torch.cdist(centres, centres) ** 2 / (1 / sizes + 1 / sizes[:, None])
@@ -38,24 +43,27 @@ def cluster(means: Tensor, count: int) -> list[list[int]]:
 
 
 def main() -> None:
-    parser = flags(__doc__)
+    parser = flags(__doc__, Hardware)
     add = parser.add_argument
-    add("--data", type=Path, required=True, help="a folder of class folders")
-    add("--out", type=Path, default="tree.json", help="the file to write")
+    add("--data", type=path, required=True, help="a folder of class folders")
+    add("--out", type=path, default="tree.json", help="the file to write")
     add("--groups", type=at_least(2), help="how many groups (default: the root of the number of classes)")
     add("--encoder", default=PRESETS["retrieval"].encoder, help="a DINOv2; preset `retrieval` reuses its features")
     args = parser.parse_args()
     if args.out.exists():
         raise ValueError(f"{args.out} exists: choose another --out.")
-    files = Photos(args.data, args.cache, {}).files("train")
+    hardware = made_of(args, Hardware)
+    cache = Cache(hardware.cache)
+    files = Photos(Source(data=args.data), cache, Seen(), {}).training()
     count = args.groups or max(2, round(len(files.classes) ** 0.5))
     if len(files.classes) <= count:
         raise ValueError(f"{args.data} has {len(files.classes)} class(es), too few for {count} groups: add classes.")
     config = replace(PRESETS["retrieval"], encoder=args.encoder, latent_channels=1)
-    images = Images(files, Frozen(config, pick_device(args.device), {}), args.cache)
+    images = Images(files, Frozen(config, pick_compute(hardware)), cache)
     means = F.normalize(torch.stack([images.features(rows).mean(0) for rows in images.classes.values()]), dim=1)
 
-    classes, tree = list(images.classes), {TOP: list[str]()}
+    classes = list(images.classes)
+    tree: dict[str, list[str]] = {TOP: []}
     for number, group in enumerate(cluster(means, count), 1):
         members = sorted(classes[i] for i in group)
         name = f"(group {number})" if len(members) > 1 else members[0]
@@ -67,4 +75,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run(main)
+    run_script(main)

@@ -12,40 +12,40 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from eval import Trial, Trials, open_model, score_results
-from nanovicis.flags import eval_flags
+from eval import eval_flags, open_model, publish, score_results
+from nanovicis.datasets import Photos, Source
+from nanovicis.flags import made_of, path
 from nanovicis.folders import walk
 from nanovicis.images import open_image, read_images, to_pil
 from nanovicis.judges import make_judge
 from nanovicis.outputs import refuse_overwriting, save_picture
 from nanovicis.report import Report
-from nanovicis.runtime import progress, run
+from nanovicis.runtime import progress, run_script
+from nanovicis.trials import Scoring, Trial, Trials
+from sample import Opening
 
 
 def export(trials: Trials, names: dict[int, str], episodes: list[Trial], folder: Path) -> None:
     for episode in progress(episodes):
         (here := folder / names[episode.seed]).mkdir(parents=True, exist_ok=True)
         pictures = {f"context_{i}": trials.context.files[row] for i, row in enumerate(episode.context)}
-        for name, path in {**pictures, "query": trials.queries.files[episode.query]}.items():
-            refuse_overwriting(here / f"{name}.png")
-            save_picture(
-                open_image(path), here / f"{name}.png"
-            )  # anew: a file's name or tags could give its class away
+        for name, picture in {**pictures, "query": trials.queries.files[episode.query]}.items():
+            refuse_overwriting(out := here / f"{name}.png")
+            save_picture(open_image(picture), out)  # anew: a file's name or tags could give its class away
 
 
 def main() -> None:
     parser = eval_flags(__doc__)
     parser.add_argument("step", choices=["export", "answer", "score"], help="what to do")
-    parser.add_argument("--folder", type=Path, default="episodes", help="holds the episodes and outputs/")
+    parser.add_argument("--folder", type=path, default="episodes", help="holds the episodes and outputs/")
     args = parser.parse_args()
-    if not args.ckpt:
-        raise ValueError("The episodes follow a checkpoint's tree: pass --ckpt.")
     refuse_overwriting(args.json)
-    sampler, dataset, photos = open_model(args)
-    if dataset.score:
+    sampler, dataset, photos = open_model(made_of(args, Opening), made_of(args, Source))
+    if not isinstance(dataset, Photos):
         raise ValueError(f"{args.ckpt} is not scored on a tree: pass --ckpt with one that was trained on photos.")
-    trials = Trials(dataset, photos, args)
-    outputs, manifest = args.folder / "outputs", args.folder / "manifest.json"
+    trials = Trials(dataset, photos, made_of(args, Scoring))
+    outputs = args.folder / "outputs"
+    manifest = args.folder / "manifest.json"
     episodes = trials.draw()
     names = {episode.seed: f"{i:06}" for i, episode in enumerate(episodes)}
     listing = [
@@ -59,17 +59,18 @@ def main() -> None:
         manifest.write_text(json.dumps(listing, indent=1))
     if json.loads(manifest.read_bytes()) != listing:
         raise ValueError(f"{manifest} lists other episodes: give the flags of its export, or another --folder.")
-    written = {Path(name).stem: outputs / name for _, found, _ in walk(outputs, ours_too=True)[:1] for name in found}
+    at_the_top = (name for folder, found, _ in walk(outputs, ours_too=True) if not folder for name in found)
+    written = {Path(name).stem: outputs / name for name in at_the_top}
 
     def answer(chunk: list[Trial]) -> list[str]:
-        for episode, picture in zip(chunk, to_pil(sampler.decode(trials.latents(sampler, chunk))), strict=True):
+        for episode, picture in zip(chunk, to_pil(sampler.frozen.decode(trials.latents(sampler, chunk))), strict=True):
             save_picture(picture, outputs / f"{names[episode.seed]}.png")
         return [""] * len(chunk)
 
     def classify(chunk: list[Trial]) -> list[str]:
         """A missing picture names no class, and so counts as wrong."""
-        paths = (written.get(names[episode.seed]) for episode in chunk)
-        return [judge(read_images([path], min(open_image(path).size)))[0] if path else "" for path in paths]
+        files = (written.get(names[episode.seed]) for episode in chunk)
+        return [judge(read_images([file], min(open_image(file).size)))[0] if file else "" for file in files]
 
     if args.step == "export":
         print(f"{args.folder} holds {len(episodes)} episodes. The manifest holds the answers: show it to no system.")
@@ -78,15 +79,15 @@ def main() -> None:
             raise ValueError(f"`answer` needs {outputs} empty, and a checkpoint that draws, such as preset `tiny`.")
         trials.play("answering", episodes, answer)
     else:
-        judge = make_judge(args.judge, trials.tree, photos, dataset)
+        judge = make_judge(trials.scoring.judge, trials.tree, photos, dataset)
         report = Report(f"{trials}; judge: {judge.name}")
         score_results(report, str(outputs), trials.tree, trials.play("scoring", episodes, classify), groups=True)
         missing = sum(name not in written for name in names.values())
         report.notes.append(f"{missing} of {len(episodes)} outputs are missing and count as wrong.")
-        print(report)
-        if args.json:
-            report.save(args.json)
+        if dataset.seen.doubt:
+            report.notes.append(dataset.seen.doubt)
+        publish(report, args.json)
 
 
 if __name__ == "__main__":
-    run(main)
+    run_script(main)

@@ -11,56 +11,61 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from data import Images, TreeEpisodes
+from data import AttributeEpisodes, TreeEpisodes
 from eval import open_model
-from model import VICIS
-from nanovicis.checkpoint import load
-from nanovicis.flags import add_data_flags, model_flags
+from nanovicis.attributes import Attributes
+from nanovicis.datasets import Source
+from nanovicis.flags import flags, path
+from nanovicis.frozen import Images
+from nanovicis.gallery import Gallery
 from nanovicis.hierarchy import imagenet_classes
+from nanovicis.images import Picture
 from nanovicis.outputs import refuse_overwriting, save_picture
 from nanovicis.report import Report, Scores
-from sample import Gallery, Sampler
+from sample import Opening, Sampler
 from toy.dataset import Toy
-from toy.make_shapes import ATTRIBUTES, LABELS
 
 
-def study_flags(description: str | None, out: str) -> argparse.ArgumentParser:
-    parser = model_flags(description)
-    add_data_flags(parser)
-    parser.add_argument("--out", type=Path, help=f"the file to write (default: {out} beside the checkpoint)")
-    parser.set_defaults(name=out)
+def study_flags(description: str | None, name: str) -> argparse.ArgumentParser:
+    parser = flags(description, Opening, Source)
+    parser.add_argument("--out", type=path, help=f"the file to write; by default {name} beside the checkpoint")
     return parser
 
 
 class Study:
-    """`values[concept][instantiation]` are the rows of held-out pictures, for the toy and for photos alike."""
+    """`values[concept][instantiation]` are the rows of held-out pictures, for attributes and for a tree alike."""
 
-    def __init__(self, args: argparse.Namespace, needs_data: bool = True):
-        beside = args.ckpt.parent if args.ckpt.is_file() else Path("runs/released")
-        self.out: Path = args.out or beside / args.name
-        if self.out.suffix != Path(args.name).suffix:
-            raise ValueError(f"{self.out} is the wrong kind of file: end --out in {Path(args.name).suffix}.")
-        refuse_overwriting(args.out, self.out.with_suffix(".json"))
-        self.rng = random.Random(args.seed)
-        if not needs_data:
-            self.sampler = Sampler.of(load(args.ckpt), VICIS, args.device, args.cache, commonality=args.commonality)
+    def __init__(self, opening: Opening, source: Source | None, out: Path | None, name: str):
+        """It writes `out`, or else `name` beside the checkpoint. With no `source` it has only the model."""
+        beside = opening.ckpt.parent if opening.ckpt and opening.ckpt.is_file() else Path("runs/released")
+        self.out = out or beside / name
+        if self.out.suffix != Path(name).suffix:
+            raise ValueError(f"{self.out} is the wrong kind of file: end --out in {Path(name).suffix}.")
+        refuse_overwriting(out, self.out.with_suffix(".json"))
+        self.ckpt = opening.ckpt
+        self.seed = opening.seed
+        self.rng = random.Random(opening.seed)
+        self.table: Attributes | None = None
+        if not source:
+            self.sampler = Sampler.of(opening.checkpoint(), opening)
             return
-        self.sampler, self.dataset, self.images = open_model(args)
+        self.sampler, self.dataset, self.images = open_model(opening, source)
         self.sampler.gallery = Gallery(self.images) if self.sampler.frozen.retrieves else None
-
-        self.toy = self.dataset.episodes(self.images) if isinstance(self.dataset, Toy) else None
+        self.is_toy = isinstance(self.dataset, Toy)
         self.values: dict[str, dict[str, list[int]]] = {}
-        if self.toy:
-            for row in self.toy.queries:
-                for concept, value in zip(ATTRIBUTES, LABELS[row], strict=True):
-                    self.values.setdefault(concept, {}).setdefault(str(value), []).append(row)
+        concepts = self.dataset.concepts(self.images.files)
+        if isinstance(concepts, Attributes):
+            self.table = concepts
+            self.episodes = AttributeEpisodes(concepts)
+            for (a,) in (concept for concept in concepts.concepts if len(concept) == 1):
+                names = concepts.values[concepts.names[a]]
+                groups = concepts.by_value((a,), concepts.queries)
+                self.values[concepts.names[a]] = {names[value]: rows for (value,), rows in groups.items()}
         else:
-            self.tree = self.dataset.tree(self.images.classes).restrict(self.images.classes)
+            self.tree = concepts
             self.sets = TreeEpisodes(self.tree, self.images.classes, spare=0)
             for concept, children in self.tree.children.items():
                 self.values[concept] = {child: self.below(child) for child in children}
-        if not self.values:
-            raise ValueError(f"The held-out photos of {self.images.files.root} show no concept: add photos.")
 
     def below(self, node: str) -> list[int]:
         """The held-out photos of a concept or a class."""
@@ -69,33 +74,33 @@ class Study:
         return [int(row) for leaf in self.tree.leaves[node] for row in self.images.classes[leaf]]
 
     def context(self, concept: str, size: int = 5) -> list[int]:
+        if self.table and self.table.named(concept) in self.table.concepts:
+            return self.episodes.context(self.rng, self.table.named(concept), size)
         if concept not in self.values:
             raise ValueError(f"{concept} is no concept: choose from {', '.join(self.values)}.")
-        if self.toy:
-            return self.toy.context(self.rng, (list(ATTRIBUTES).index(concept),), size)
         return self.sets.context(self.rng, concept, size)
 
-    def paths(self, rows: list[int]) -> list[Path]:
+    def paths(self, rows: list[int]) -> list[Picture]:
         return [self.images.files[row] for row in rows]
 
-    @torch.no_grad()
     def directions(self, context: list[int], images: Images | None = None) -> Tensor:
         """What the set learner makes of these rows (K, D)."""
-        return self.sampler.model.directions((images or self.images).tokens([context]))[0].cpu()
+        return self.sampler.span((images or self.images).tokens([context]))[0].cpu()
 
     @torch.no_grad()
     def embed(self, features: Tensor) -> Tensor:
         """Features after the learned query map (rows, D)."""
         return self.sampler.model.query_map(features.to(self.sampler.frozen.device)).cpu()
 
-    def save_figure(self, figure: Any, **options: Any) -> None:
-        figure.savefig(buffer := io.BytesIO(), format="png", **options)
-        save_picture(Image.open(buffer), self.out)
-
     def finish(self, report: Report) -> None:
         print(report)
         report.save(self.out.with_suffix(".json"))
         print(f"Wrote {self.out}")
+
+
+def save_figure(figure: Any, out: Path, **options: Any) -> None:
+    figure.savefig(buffer := io.BytesIO(), format="png", **options)
+    save_picture(Image.open(buffer), out)
 
 
 def principal_axes(points: Tensor, count: int) -> Tensor:

@@ -17,12 +17,18 @@ import torch
 from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import eval
-import train
 from data import DATASETS, Batches
-from model import Adapter, Batch, Block, Config, SiT, flow_loss
-from nanovicis.flags import eval_flags, training_flags
-from nanovicis.runtime import run
+from eval import eval_flags, open_model, publish, score
+from model import Adapter, Batch, Block, SiT, flow_loss
+from nanovicis.datasets import Source
+from nanovicis.flags import made_of
+from nanovicis.outputs import refuse_overwriting
+from nanovicis.presets import Config
+from nanovicis.run import resolved, training_flags
+from nanovicis.runtime import run_script
+from nanovicis.trials import Scoring
+from sample import Opening
+from train import MEMORY_ADVICE, Parts, train
 
 CELLS = 4  # of context
 
@@ -59,9 +65,8 @@ class VisualPrompting(nn.Module):
 
     def loss(self, batch: Batch) -> Tensor:
         grid = self.instantiate(batch["context"], batch["query"]) * batch["keep"][..., None, None]
-        return flow_loss(
-            self.generator, *(x.flatten(0, 1) for x in (batch["target"], batch["noise"], batch["t"], grid))
-        )
+        pairs = (x.flatten(0, 1) for x in (batch["target"], batch["noise"], batch["t"], grid))
+        return flow_loss(self.generator, *pairs)
 
 
 class Grids(Batches):
@@ -72,15 +77,18 @@ class Grids(Batches):
 def main() -> None:
     step = sys.argv.pop(1) if len(sys.argv) > 1 else None
     if step == "train":
-        parser = training_flags(__doc__, DATASETS)
-        parser.set_defaults(out=Path("runs/prompting"))
-        train.main(parser.parse_args(), VisualPrompting, Grids)
+        flags = {"out": Path("runs/prompting")} | vars(training_flags(__doc__).parse_args())
+        with resolved(flags, "VisualPrompting", DATASETS) as run:
+            train(run, Parts(model=VisualPrompting, batches=Grids))
     elif step == "eval":
-        eval.main(eval_flags(__doc__).parse_args(), VisualPrompting)
+        args = eval_flags(__doc__).parse_args()
+        refuse_overwriting(args.json)
+        opened = open_model(made_of(args, Opening), made_of(args, Source), VisualPrompting)
+        publish(score(*opened, made_of(args, Scoring)), args.json)
     else:
         print(__doc__)
         sys.exit(0 if step in ("-h", "--help") else 2)
 
 
 if __name__ == "__main__":
-    run(main, train.MEMORY_ADVICE)
+    run_script(main, MEMORY_ADVICE)

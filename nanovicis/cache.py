@@ -1,151 +1,195 @@
-"""What is computed once for each image, on the disk: the digest of its bytes, and the frozen networks' outputs.
+"""What is computed once for each photo, and kept on the disk.
 
-A shard holds up to 512 images of one folder, and appears by a rename. A shard of digests is named by its files'
-paths, sizes and times; a network's shard is named by those digests. So different photos never share a row, a moved
-folder is not encoded again, and a new photo costs only its own folder's shards. Each row carries a checksum.
+    a file's path, size and times -> the digest of its bytes -> its look, its features, its latent
+
+So a photo is encoded once, whatever it is called and wherever it lies. One reading of a file serves all that it lacks.
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from nanovicis.folders import Files
-from nanovicis.images import read_readable
-from nanovicis.outputs import whole_file
-from nanovicis.runtime import RANK, WORLD, gather, on_first_rank, progress
+from nanovicis.images import image_bytes, open_image
+from nanovicis.looks import CELLS, look
+from nanovicis.networks import Weights
+from nanovicis.outputs import is_whole_archive, whole_file
+from nanovicis.packs import Packs
+from nanovicis.runtime import RANK, WORLD, gather, on_first_rank, progress, say
 
-VERSION = 2  # raise it when read_image or a frozen network computes something else
-RESIDENT_BYTES = 256e6  # a smaller table is read into memory; a larger one is mapped as rows are asked for
-UNREADABLE = 2**32 - 1  # in place of a checksum
-
-Complaints = dict[int, str]  # row -> why its file could not be read
-
-
-def checksums(values: np.ndarray) -> np.ndarray:
-    """One more than the sum of each row's bytes, so that a row of zeros fails."""
-    return 1 + np.ascontiguousarray(values).reshape(len(values), -1).view(np.uint8).sum(1, dtype=np.uint32)
+PACK = 512  # photos that are decoded together, and whose rows share a file
+BATCH = 32  # pictures that a network takes at once
+LOOK = np.dtype([("cells", "u1", CELLS), ("pixels", "<u4")])
 
 
-def intact(records: np.ndarray) -> bool:
-    return bool(((records["check"] == checksums(records["values"])) | (records["check"] == UNREADABLE)).all())
+@dataclass(frozen=True)
+class Output:
+    """One thing that is kept of each photo."""
+
+    table: Packs
+    prepare: Callable[[Image.Image], Tensor]
+    compute: Callable[[Tensor], Tensor]  # of several prepared pictures
 
 
-class Table:
-    """`table[rows]` gives those rows, for an index of any shape."""
-
-    def __init__(self, paths: list[Path], shards: list[range], record: np.dtype, complaints: Complaints):
-        self.paths, self.starts, self.record = paths, np.array([shard.start for shard in shards]), record
-        self.complaints = complaints
-        small = shards[-1].stop * record.itemsize < RESIDENT_BYTES
-        self.resident = np.concatenate([np.fromfile(path, record)["values"] for path in paths]) if small else None
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        rows = np.asarray(index)
-        if self.resident is not None:
-            return self.resident[rows]
-        records, shards = np.empty(rows.shape, self.record), np.searchsorted(self.starts, rows, side="right") - 1
-        for shard in np.unique(shards):
-            here, path = shards == shard, self.paths[shard]
-            records[here] = np.memmap(path, self.record, "r")[rows[here] - self.starts[shard]]
-            if not intact(records[here]):
-                raise OSError(f"{path} is damaged: delete it and run again, with --resume if you were training.")
-        return np.ascontiguousarray(records["values"])
+@dataclass(frozen=True)
+class Reading:
+    row: int
+    digest: int
+    inputs: dict[int, Tensor]  # prepared for each output that lacks it, by the output's place
 
 
-def cached(
-    folder: Path,
-    shards: list[tuple[range, str]],
-    row_type: tuple[str, tuple[int, ...]],
-    compute: Callable[[Sequence[int]], tuple[np.ndarray, Complaints]],
-    title: str,
-) -> Table:
-    """A table with a shard for each (rows, name). The ranks share out those that are missing or damaged.
+def hashed(*parts: str | bytes | np.ndarray) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else bytes(part)).digest())
+    return digest.hexdigest()[:32]
 
-    A shard is <name>.rows, or <name>.gaps if a file was unreadable. Those files are tried again at each start.
-    """
-    record = np.dtype([("values", *row_type), ("check", "u4")])
-    small = shards[-1][0].stop * record.itemsize < RESIDENT_BYTES
 
-    def inspect(rows: range, name: str) -> Complaints | None:
-        """A shard's unreadable rows, or None if it must be built."""
-        for path in folder / f"{name}.rows", folder / f"{name}.gaps":
-            if not path.exists() or path.stat().st_size != len(rows) * record.itemsize:
-                continue
-            if path.suffix == ".rows" and not small:
-                return {}
-            if intact(records := np.fromfile(path, record)):
-                gaps = [rows[i] for i in np.flatnonzero(records["check"] == UNREADABLE)]
-                complaints = compute(gaps)[1] if gaps else {}
-                return complaints if len(complaints) == len(gaps) else None
-        return None
+def look_and_size(picture: Image.Image) -> Tensor:
+    record = np.array([(look(picture), picture.width * picture.height)], LOOK)
+    return torch.from_numpy(record.view(np.uint8))
 
-    def build(rows: range, name: str) -> Complaints:
-        records = np.zeros(len(rows), record)
-        records["values"], complaints = compute(rows)
-        records["check"] = checksums(records["values"])
-        records["check"][[row - rows.start for row in complaints]] = UNREADABLE
-        with whole_file(folder / f"{name}.{'gaps' if complaints else 'rows'}") as file:
-            file.write(records.tobytes())
+
+def probe_picture() -> Image.Image:
+    """Blocks of all colours, in a picture that is not square."""
+    blocks = np.random.RandomState(0).randint(256, size=(6, 8, 3), dtype=np.uint8)
+    return Image.fromarray(blocks).resize((400, 300), Image.Resampling.NEAREST)
+
+
+class Cache:
+    def __init__(self, folder: str | Path):
+        self.folder = Path(folder).expanduser()
+        self.digests = Packs(self.folder / "files", "i8")
+        self.looks = Output(Packs(self.folder / "looks", "u1", (LOOK.itemsize,)), look_and_size, lambda rows: rows)
+
+    def output(
+        self, name: str, prepare: Callable[[Image.Image], Tensor], compute: Callable[[Tensor], Tensor], exact: bool
+    ) -> Output:
+        """A network's table, in float16. `name` tells its weights, and a probe picture whether its code has changed.
+
+        Machines round differently, and more so unless the arithmetic is `exact` fp32.
+        """
+        answer = compute(prepare(probe_picture())[None])[0].float().cpu().numpy()
+
+        def folder() -> Path:
+            for probe in sorted(self.folder.glob(f"{name}-*/probe.npy")):
+                with suppress(ValueError, EOFError):  # it is damaged, or has another shape
+                    error = np.linalg.norm(np.load(probe).reshape(answer.shape) - answer)
+                    if error <= (1e-3 if exact else 0.1) * np.linalg.norm(answer):
+                        return probe.parent
+            new = self.folder / f"{name}-{hashed(answer.tobytes())[:8]}"
+            with whole_file(new / "probe.npy") as file:
+                np.save(file, answer)
+            return new
+
+        return Output(Packs(on_first_rank(folder), "f2", answer.shape), prepare, compute)
+
+    def remembered(self, name: str, compute: Callable[[], Weights]) -> Weights:
+        """The tensors that `compute` gives, on rank 0 and only the first time. `name` must tell all its inputs."""
+        path = self.folder / "results" / f"{name}.pt"
+
+        def recall() -> Weights:
+            if path.exists() and is_whole_archive(path):
+                return torch.load(path, weights_only=True)
+            tensors = compute()
+            with suppress(OSError), whole_file(path) as file:
+                torch.save(tensors, file)
+            return tensors
+
+        return on_first_rank(recall)
+
+    def read(self, files: Files, outputs: Sequence[Output] = ()) -> Files:
+        """The readable files, with their digests and looks, and with a row in each of the `outputs`."""
+        outputs = [self.looks, *outputs]
+        rows = files.needed()
+        todo = on_first_rank(lambda: self.lacking(files, rows, outputs))
+        complaints: dict[int, str] = {}
+        if len(todo):
+            for some in gather(self.fill(files, todo, outputs)):
+                complaints |= some
+        if complaints:
+            texts = dict.fromkeys(complaints[row] for row in sorted(complaints))
+            say("\n  ".join([f"Going on without {len(texts)} unreadable file(s):", *texts]))
+        for table in self.digests, *(output.table for output in outputs):
+            table.refresh()
+        files = files.keeping(np.setdiff1d(rows, list(complaints)))
+        if not files.classes:
+            raise ValueError(f"{files.root} holds no readable image: save them as JPEG or PNG.")
+        if not len(files.digests):
+            files.digests = self.digests.load(files.stamps)
+            records = self.looks.table.load(files.keys()).view(LOOK)[:, 0]
+            files.looks = records["cells"]
+            files.pixels = records["pixels"]
+        return files
+
+    def lacking(self, files: Files, rows: np.ndarray, outputs: Sequence[Output]) -> np.ndarray:
+        self.digests.drop_damaged(files.stamps[rows])
+        digests = files.digests[rows] if len(files.digests) else self.digests.load(files.stamps[rows])
+        keys = np.where(digests, digests + files.parts[rows], 0)
+        for output in outputs:
+            output.table.drop_damaged(keys)
+        return rows[~np.all([output.table.has(keys) for output in outputs], axis=0)]
+
+    def fill(self, files: Files, todo: np.ndarray, outputs: Sequence[Output]) -> dict[int, str]:
+        """This rank's share of the rows `todo`. Returns why those that it could not read failed."""
+        complaints = {}
+
+        def read_one(row: int) -> Reading | None:
+            try:
+                contents = image_bytes(path := files.path(row))
+                digest = int.from_bytes(hashlib.sha256(contents).digest()[:8], "little", signed=True)
+                if len(files.digests) and digest != files.digests[row]:
+                    raise ValueError(f"{path} has changed since it was listed.")
+                lacking = [i for i, output in enumerate(outputs) if not output.table.has(digest + files.parts[row])]
+                if not lacking:  # it was moved or touched
+                    return Reading(row, digest, {})
+                picture = files.cut(row, open_image(path, contents))
+                return Reading(row, digest, {i: outputs[i].prepare(picture) for i in lacking})
+            except ValueError as error:
+                complaints[row] = str(error)
+                return None
+
+        mine = np.array_split(todo, WORLD)[RANK].tolist()
+        chunks = [mine[start : start + PACK] for start in range(0, len(mine), PACK)]
+        title = "caching" if len(outputs) > 1 else "reading files"
+        with progress(None, total=len(mine), desc=title, unit="image", delay=1) as bar:
+            for chunk in one_ahead(read_one, chunks):
+                self.store(files, [reading for reading in chunk if reading], outputs)
+                bar.update(len(chunk))
         return complaints
 
-    found = on_first_rank(lambda: [inspect(*shard) for shard in shards])
-    missing, built = [i for i, complaints in enumerate(found) if complaints is None], {}
-    if mine := missing[RANK::WORLD]:
-        with progress(None, total=sum(len(shards[i][0]) for i in mine), desc=title, unit="image", delay=1) as bar:
-            for i in mine:
-                built[i] = build(*shards[i])
-                bar.update(len(shards[i][0]))
-    for part in gather(built):
-        for i in part:
-            found[i] = part[i]
-    paths = [folder / f"{name}.{'gaps' if gaps else 'rows'}" for (_, name), gaps in zip(shards, found, strict=True)]
-    if not all(path.exists() for path in paths):
-        raise OSError(f"Rank {RANK} cannot see all of {folder}: put --cache on a disk that every node shares.")
-    complaints = {row: text for gaps in found for row, text in sorted((gaps or {}).items())}
-    return Table(paths, [rows for rows, _ in shards], record, complaints)
+    def store(self, files: Files, readings: list[Reading], outputs: Sequence[Output]) -> None:
+        for i, output in enumerate(outputs):
+            if some := [reading for reading in readings if i in reading.inputs]:
+                inputs = torch.stack([reading.inputs[i] for reading in some])
+                values = torch.cat([output.compute(part).cpu() for part in inputs.split(BATCH)])
+                output.table.add(np.array([one.digest + files.parts[one.row] for one in some]), values.numpy())
+        if some := [reading for reading in readings if not self.digests.has(files.stamps[reading.row])]:
+            self.digests.add(files.stamps[[one.row for one in some]], np.array([one.digest for one in some]))
 
 
-def identified(files: Files, cache: str | Path) -> Files:
-    """The files, with their digests. A warm start hashes none of them."""
-
-    def compute(rows: Sequence[int]) -> tuple[np.ndarray, Complaints]:
-        digests, complaints = np.zeros(len(rows), np.int64), {}
-        for i, row in enumerate(rows):
-            try:
-                if contents := files.path(row).read_bytes():
-                    digests[i] = int.from_bytes(hashlib.sha256(contents).digest()[:8], "little", signed=True)
-            except OSError as error:
-                complaints[row] = str(error)
-        return digests, complaints
-
-    shards = [(rows, stamp[:32]) for rows, stamp in files.shards]
-    files.digests = cached(Path(cache, "digests"), shards, ("i8", ()), compute, "reading files")[range(len(files))]
-    return files
-
-
-def encoded(
-    files: Files,
-    cache: str | Path,
-    network: Any,
-    encode: Callable[[Tensor], Tensor],
-    shape: tuple[int, ...],
-) -> Table:
-    """`encode` of every picture, as `network` reads it, in float16."""
-
-    def compute(rows: Sequence[int]) -> tuple[np.ndarray, Complaints]:
-        pictures, complaints = read_readable(files, rows, network.size)
-        complaints = {row: f"Cannot read {files.path(row)}." for row in rows if not files.digests[row]} | complaints
-        return torch.cat([encode(part).cpu() for part in pictures.split(32)]).half().numpy(), complaints
-
-    def name(contents: bytes) -> str:
-        return hashlib.sha256(contents).hexdigest()[:32]
-
-    kind, settings = type(network).__name__, [VERSION, type(files).__name__, network.size, shape]
-    folder = Path(cache, f"{kind}-{on_first_rank(lambda: name(ascii([*settings, network.stamp]).encode()))}")
-    shards = [(rows, name(files.digests[rows.start : rows.stop].tobytes())) for rows, _ in files.shards]
-    return cached(folder, shards, ("f2", shape), compute, f"caching {kind}")
+def one_ahead(work: Callable[[int], Any], chunks: list[list[int]]) -> Iterator[list[Any]]:
+    """The results of each chunk. Threads work on the next one while the caller, and its GPU, use this one."""
+    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    threads = ThreadPoolExecutor(min(8, max(1, cores)))
+    try:
+        pending = None
+        for chunk in chunks:
+            following = threads.map(work, chunk)
+            if pending:
+                yield list(pending)
+            pending = following
+        if pending:
+            yield list(pending)
+    finally:
+        threads.shutdown(cancel_futures=True)

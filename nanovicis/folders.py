@@ -8,51 +8,55 @@ train/<wnid>/images, val/images        Tiny ImageNet, labelled by val/val_annota
 
 import copy
 import hashlib
-import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from nanovicis.hierarchy import composed, is_wnid
+from nanovicis.hierarchy import TOP, composed, from_folders, is_wnid
+from nanovicis.images import Picture
 from nanovicis.outputs import LOCK, is_our_picture
-from nanovicis.runtime import say
+from nanovicis.runtime import progress, say
 
-CLUTTER = re.compile(r"^\.|^__MACOSX$|^@eaDir$|^Icon\r$|\.(txt|md|xml|xmp|aae|db|ini|tar|zip)$", re.I)
-OUTPUTS = re.compile(rf"^{re.escape(LOCK)}$|\.(pt|csv|json|npy|rows|gaps|tmp)$", re.I)  # the kinds that we write
+CLUTTER = re.compile(r"^\.|^__MACOSX$|^@eaDir$|^Icon\r$|\.(txt|md|xml|xmp|aae|db|ini|tar|zip|tsv|gz)$", re.I)
+OUTPUTS = re.compile(rf"^{re.escape(LOCK)}$|\.(pt|csv|json|npy|pack|rows|gaps|tmp)$", re.I)  # the kinds that we write
 SPLIT = re.compile(r"(.*[ _-])?(train|val|test)(?:ing|id|idation)?([ _-].*|\d+|set|data)?", re.I)
-LIKE_A_SPLIT = re.compile(rf"{SPLIT.pattern}|eval(uation)?|dev|hold[ _-]?out|held[ _-]?out|learn(ing)?", re.I)
-SHARD = 512  # images in one file of the cache
 
 Classes = dict[str, np.ndarray]  # class -> its rows
 
 
 class Files:
-    """Numbered image files. Everything is in flat arrays, so a million fit in 100 MB."""
+    """Numbered image files, in flat arrays. `classes` holds the rows that are meant, which may be only some."""
 
-    digests: np.ndarray  # of each file's bytes, or 0 if it has none; `cache.identified` fills them in
+    # `Cache.read` fills these in, for each row:
+    digests = np.zeros(0, np.int64)  # of its file's bytes
+    looks: np.ndarray  # see looks.py
+    pixels: np.ndarray  # how many it has
 
     def __init__(self, root: Path, labelled: Iterable[tuple[str, str]]):
         """`labelled` gives each file's path below `root`, with forward slashes, and its class."""
         self.root = root
-        self.shards: list[tuple[range, str]] = []  # rows that are cached together, and a stamp of their files
-        names, rows, count, absolute = [], defaultdict[str, list[int]](list), 0, root.resolve()
-        for _, folder in itertools.groupby(labelled, lambda file: file[0].rpartition("/")[0]):
-            while shard := list(itertools.islice(folder, SHARD)):
-                stats = [identity(f"{absolute}/{path}") for path, _ in shard]
-                stamp = hashlib.sha256(ascii([absolute, shard, stats]).encode()).hexdigest()
-                self.shards.append((range(count, count + len(shard)), stamp))
-                names.append(np.array([os.fsencode(path) for path, _ in shard]))
-                for row, (_, label) in enumerate(shard, count):
-                    rows[composed(label)].append(row)
-                count += len(shard)
+        absolute = root.resolve()
+        names = []
+        stamps = bytearray()
+        rows = defaultdict(list)
+        for row, (path, label) in enumerate(progress(labelled, desc="listing", unit="file", delay=2, leave=False)):
+            names.append(os.fsencode(path))
+            stamps += stamp(f"{absolute}/{path}")
+            rows[label].append(row)
         if not names:
             raise ValueError(f"{root} holds no images where they are looked for: docs/data.md shows the layouts.")
-        self.names = np.concatenate(names)
-        self.classes: Classes = {label: np.array(rows[label], np.int32) for label in sorted(rows)}
+        self.names = np.array(names)
+        self.stamps = np.frombuffer(stamps, np.int64)
+        self.parts = np.zeros(len(names), np.int64)  # above zero where a row is a part of its file: see `cut`
+        self.classes: Classes = {}
+        for label in sorted(rows, key=composed):  # two spellings of an accent are one class
+            self.classes[composed(label)] = np.array([*self.classes.get(composed(label), []), *rows[label]], np.int32)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -60,20 +64,41 @@ class Files:
     def path(self, row: int) -> Path:
         return self.root / os.fsdecode(self.names[row])
 
-    def __getitem__(self, row: int) -> Path:
+    def __getitem__(self, row: int) -> Picture:
         return self.path(row)
 
-    def __iter__(self) -> Iterator[Path]:
+    def __iter__(self) -> Iterator[Picture]:
         return (self[row] for row in range(len(self)))
 
+    def cut(self, row: int, picture: Image.Image) -> Image.Image:
+        """The part of its file's picture that a row stands for."""
+        return picture
+
+    def keys(self) -> np.ndarray:
+        """By which the cache knows each row."""
+        return self.digests + self.parts
+
     def only(self, classes: Classes) -> "Files":
-        """A part of the files. Rows keep their numbers, so that every part uses the same cache."""
+        """A part of the files. Rows keep their numbers."""
         part = copy.copy(self)
         part.classes = {label: rows for label, rows in classes.items() if len(rows)}
         return part
 
+    def keeping(self, rows: np.ndarray) -> "Files":
+        kept = np.zeros(len(self), bool)
+        kept[rows] = True
+        return self.only({label: some[kept[some]] for label, some in self.classes.items()})
+
+    def of_classes(self, labels: Collection[str]) -> "Files":
+        labels = set(labels)
+        return self.only({label: rows for label, rows in self.classes.items() if label in labels})
+
     def rows(self) -> np.ndarray:
         return np.unique(np.concatenate([np.zeros(0, np.int32), *self.classes.values()]))
+
+    def needed(self) -> np.ndarray:
+        """The rows that episodes may ask for."""
+        return self.rows()
 
     def labels(self) -> list[str]:
         """The class of each row."""
@@ -92,18 +117,24 @@ def identity(path: str) -> tuple[int, ...]:
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 
+def stamp(path: str) -> bytes:
+    return hashlib.blake2b(os.fsencode(f"{path} {identity(path)}"), digest_size=8).digest()
+
+
 def subfolders(folder: Path) -> list[str]:
     return sorted(entry.name for entry in os.scandir(folder) if not CLUTTER.search(entry.name) and entry.is_dir())
 
 
 def walk(
     folder: Path, ours_too: bool = False, prefix: str = "", above: tuple[Path, ...] = ()
-) -> list[tuple[str, list[str], bool]]:
-    """Each folder's path from the top, its files, and whether it has subfolders. Links are followed, loops not.
+) -> Iterator[tuple[str, list[str], bool]]:
+    """Each folder's path from the top, its files, and whether it has subfolders, which come before it.
 
-    Our own outputs are no data, and a folder that holds nothing else is left out with them.
+    Links are followed, loops not. Our own outputs are no data, and a folder that holds nothing else is left out too.
     """
-    above, files, below, has_outputs = (*above, folder.resolve()), [], [], False
+    above = (*above, folder.resolve())
+    files = []
+    has_subfolders = has_outputs = False
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if OUTPUTS.search(entry.name) or (not ours_too and entry.name.endswith(".png") and is_our_picture(entry.path)):
             has_outputs = True
@@ -112,14 +143,18 @@ def walk(
         elif not entry.is_dir():
             files.append(entry.name)
         elif Path(entry).resolve() not in above:
-            found = walk(Path(entry), ours_too, f"{prefix}{entry.name}/", above)
-            has_outputs |= not found
-            below += found
-    return [] if has_outputs and not files and not below else [(prefix, files, bool(below)), *below]
+            has_outputs = True  # unless it yields something
+            for found in walk(Path(entry), ours_too, f"{prefix}{entry.name}/", above):
+                has_subfolders = True
+                yield found
+    if files or has_subfolders or not has_outputs:
+        yield prefix, files, has_subfolders
 
 
 def list_images(root: Path, ours_too: bool = False) -> Files:
     """Every image below `root`, as one class."""
+    if not root.is_dir():
+        raise ValueError(f"{root} is not a folder: give one that holds images.")
     return Files(root, ((folder + name, "") for folder, names, _ in walk(root, ours_too) for name in names))
 
 
@@ -152,26 +187,48 @@ def find_splits(root: Path) -> dict[str, Path]:
     return splits
 
 
-def refuse_stray_splits(folder: Path) -> None:
-    """Among classes, a split shows by its partner's name, or by a sibling that has the same subfolders."""
-    names, stray = subfolders(folder), list(split_folders(folder).values())
-    for name in filter(LIKE_A_SPLIT.fullmatch, names) if len(stray) < 2 else ():
-        inside = set(subfolders(folder / name))
-        twins = [folder / other for other in names if other != name and inside & set(subfolders(folder / other))]
-        stray = [folder / name, *twins] if twins else stray
-    if len(stray) > 1:
-        raise ValueError(
-            f"{stray[0]} and {stray[1]} are splits, it seems, and no classes: "
-            "make them train/ and val/ at the top of the folder, or rename them."
-        )
+def like_splits(classes: Collection[str], has_splits: bool) -> list[str]:
+    """Folders that by their shape may be splits, or views of the same photos, and no kinds of thing.
+
+    Either two siblings hold mostly the same subfolders; or, at the top of a folder that has no splits, one is sorted
+    into classes and the others are unsorted heaps.
+    """
+    tree = from_folders(classes)
+    choices: dict[str, set[str]] = defaultdict(set)  # folder -> the names between which one chooses below it
+    for folder, children in tree.children.items():
+        for above in tree.path(folder) if len(children) > 1 else ():
+            choices[above] |= {child.rpartition("/")[2].casefold() for child in children}
+    for children in tree.children.values():
+        for one, other in combinations([child for child in children if choices[child]], 2):
+            if 2 * len(choices[one] & choices[other]) > min(len(choices[one]), len(choices[other])):
+                return [one, other]
+    top = tree.children[TOP]
+    while len(top) == 1 and top[0] in tree.children:  # a wrapper
+        top = tree.children[top[0]]
+    ordered = [folder for folder in top if choices[folder]]
+    named = [folder for folder in ordered if SPLIT.fullmatch(folder.rpartition("/")[2])]
+    if has_splits or not (named or len(ordered) == 1):
+        return []
+    first = (named or ordered)[0]
+    return [first, next(folder for folder in top if folder != first)]
 
 
 def validation_labels(root: Path, folder: Path) -> dict[str, str]:
     """File stem -> wnid, where a table labels a flat validation folder."""
     for table in (folder / "val_annotations.txt", *(up / "LOC_val_solution.csv" for up in (root, *folder.parents[:4]))):
         if table.is_file():
-            return dict(re.findall(r'^"?(\w+)\S*?[\s,;"]+(n\d{8})', table.read_text("utf-8-sig"), re.M))
+            text = table.read_text("utf-8-sig", errors="replace")
+            if labels := dict(re.findall(r'^"?(\w+)\S*?[\s,;"]+(n\d{8})', text, re.M)):
+                return labels
+            raise ValueError(f"{table} gives no picture a class such as n01440764: get it again.")
     return {}
+
+
+def validation_split(splits: dict[str, Path]) -> Path | None:
+    """val/, or else a test/ that has train/'s classes, and so is no heap of unlabelled photos."""
+    if set(splits) == {"train", "test"} and set(subfolders(splits["test"])) & set(subfolders(splits["train"])):
+        return splits["test"]
+    return splits.get("val")
 
 
 def list_split(root: Path, split: str, nested: bool) -> Files | None:
@@ -180,27 +237,28 @@ def list_split(root: Path, split: str, nested: bool) -> Files | None:
     A class is a whole path such as animal/dog/pug if `nested`, and otherwise the first folder of the path.
     """
     splits = find_splits(root)
-    if set(splits) == {"train", "test"} and set(subfolders(splits["test"])) & set(subfolders(splits["train"])):
-        splits["val"] = splits["test"]  # it has classes, and is no heap of unlabelled photos
-    base = (splits or {"train": root}).get(split)
+    val = validation_split(splits)
+    base = val if split == "val" else (splits or {"train": root}).get("train")
     if base is None:
         return None
     if splits and split == "train":
-        used = {splits[name].name for name in ("train", "val") if name in splits}
-        if others := [name for name in subfolders(base.parent) if name not in used and walk(base.parent / name)]:
+        used = {folder.name for folder in (base, val) if folder}
+        if others := [name for name in subfolders(base.parent) if name not in used and any(walk(base.parent / name))]:
             say(f"Leaving out {', '.join(others)}: in {base.parent}, only {' and '.join(sorted(used))} are read.")
     table = validation_labels(root, base) if split == "val" and not any(map(is_wnid, subfolders(base))) else {}
 
     def labelled() -> Iterator[tuple[str, str]]:
         for folder, names, has_subfolders in walk(base):
-            if has_subfolders:
-                refuse_stray_splits(base / folder)
+            if has_subfolders and len(strays := list(split_folders(base / folder).values())) > 1:
+                raise ValueError(
+                    f"{strays[0]} and {strays[1]} are splits, it seems, and no classes: "
+                    "make them train/ and val/ at the top of the folder, or rename them."
+                )
             if table:
-                if unlabelled := [name for name in names if name.split(".")[0] not in table]:
-                    raise ValueError(
-                        f"{base / folder / unlabelled[0]} is not in the table of labels: add or remove it."
-                    )
-                yield from ((folder + name, table[name.split(".")[0]]) for name in names)
+                for name in names:
+                    if not (label := table.get(name.split(".")[0])):
+                        raise ValueError(f"{base / folder / name} is not in the table of labels: add or remove it.")
+                    yield folder + name, label
             elif not folder or (nested and has_subfolders):
                 if names:
                     say(f"Leaving out {len(names)} file(s) in {base / folder}: a class is a folder with no subfolders.")

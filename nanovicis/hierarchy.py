@@ -13,6 +13,7 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from urllib.request import getproxies
 
 TOP = "(top)"  # the concept of a data folder itself
 
@@ -53,13 +54,25 @@ class Tree:
         path = self.path(leaf)
         return path[path.index(concept) + 1]
 
-    def unrelated(self, concept: str) -> list[str]:
-        """The concepts that are neither above nor below this one."""
-        above = self.path(concept)
-        return [other for other in self.children if other not in above and concept not in self.path(other)]
+    def related(self, one: str, other: str) -> bool:
+        """Whether one lies above the other, or is it."""
+        return one in self.path(other) or other in self.path(one)
+
+    def outline(self, most: int = 6) -> str:
+        """The top two levels, for the eye."""
+
+        def some(names: list[str]) -> str:
+            short = [name.rpartition("/")[2] for name in names[:most]]
+            return ", ".join(short) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+        tops = self.children[self.roots[0]] if len(self.roots) == 1 else self.roots
+        lines = [f"  {top}: {some(self.children[top])}" if top in self.children else f"  {top}" for top in tops[:most]]
+        more = [f"  and {len(tops) - most} more"] if len(tops) > most else []
+        return "\n".join([f"{len(self.children)} concepts over {len(self.classes)} classes:", *lines, *more])
 
     def restrict(self, classes: Collection[str]) -> "Tree":
         """Keep these classes only. A concept left with one child says nothing, so the child takes its place."""
+        classes = set(classes)
         kept: dict[str, list[str]] = {}
 
         def survivors(node: str) -> list[str]:
@@ -156,6 +169,11 @@ def wordnet() -> Any:
         raise OSError(
             f"nltk refuses the WordNet in {found}, as it does files that others can write to or that have hard links: "
             "point NLTK_DATA at a private copy (chmod -R go-w), or pass --hierarchy."
+        )
+    if {"http", "https"} & set(getproxies()):
+        raise OSError(
+            "Cannot download WordNet, and a recent nltk refuses to do so through a proxy: if you trust yours, set "
+            "NLTK_ALLOW_PROXIED_URLOPEN=1; or else point NLTK_DATA at a copy, or pass --hierarchy."
         )
     raise OSError("Cannot download WordNet: connect once, point NLTK_DATA at it, or pass --hierarchy.")
 

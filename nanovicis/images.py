@@ -2,20 +2,16 @@
 
 import io
 import math
-import os
 import struct
 import warnings
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageCms, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
-
-from nanovicis.folders import Files
 
 Picture = str | Path | Image.Image
 FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF"]
@@ -29,6 +25,7 @@ UPRIGHT = {  # by EXIF orientation
     7: TURN.TRANSVERSE,
     8: TURN.ROTATE_90,
 }
+BICUBIC = Image.Resampling.BICUBIC
 SRGB = ImageCms.createProfile("sRGB")
 MAX_PIXELS = 120_000_000
 warnings.filterwarnings("ignore", module="PIL")  # of broken EXIF data, and of sizes that we judge ourselves
@@ -62,21 +59,11 @@ def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     return colours.convert("RGB")
 
 
-def open_image(source: Picture) -> Image.Image:
-    """A picture as a viewer shows it: upright, in sRGB, on white. A path and its PIL image give the same pixels."""
-    if not isinstance(source, Picture):
-        raise TypeError(f"A picture is a path or a PIL image, not a {type(source).__name__}: try Image.fromarray.")
+@contextmanager
+def explained(source: object) -> Iterator[None]:
+    """Whatever keeps a picture from being read becomes a sentence that names it."""
     try:
-        image = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        image.load()
-        profile, image = image.info.get("icc_profile"), eight_bits(upright(image))
-        picture = in_srgb(image, profile)
-        if image.has_transparency_data:
-            picture = Image.composite(picture, Image.new("RGB", image.size, "white"), image.convert("RGBA"))
-        picture.info = {}  # or opening it again would turn it again
-        return picture
+        yield
     except Image.DecompressionBombError as error:
         raise ValueError(f"{source} has more than {MAX_PIXELS // 10**6} megapixels: scale it down.") from error
     except Image.UnidentifiedImageError as error:
@@ -88,29 +75,49 @@ def open_image(source: Picture) -> Image.Image:
         raise ValueError(f"Cannot read {source} ({cause}): check the path, or replace the file.") from error
 
 
-def read_image(source: Picture, size: int) -> Tensor:
-    """The central square, as uint8 (3, size, size)."""
-    square = ImageOps.fit(open_image(source), (size, size), Image.Resampling.BICUBIC)
-    return torch.from_numpy(np.array(square)).permute(2, 0, 1)
+def image_bytes(path: Path) -> bytes:
+    """A file's contents, once its header has shown that it is an image and not, say, a video."""
+    with explained(path), open(path, "rb") as file:
+        Image.open(file, formats=FORMATS)
+        file.seek(0)
+        return file.read()
 
 
-def read_images(sources: Iterable[Picture], size: int) -> Tensor:
-    return torch.stack([read_image(source, size) for source in sources])
+def open_image(source: Picture, contents: bytes | None = None) -> Image.Image:
+    """A picture as a viewer shows it: upright, in sRGB, on white. A path and its PIL image give the same pixels.
+
+    `contents` are the bytes of its file, if those have been read.
+    """
+    if not isinstance(source, Picture):
+        raise TypeError(f"A picture is a path or a PIL image, not a {type(source).__name__}: try Image.fromarray.")
+    with explained(source):
+        if isinstance(source, Image.Image):
+            image = source
+        else:
+            image = Image.open(io.BytesIO(contents) if contents else Path(source).expanduser(), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image.load()
+        profile = image.info.get("icc_profile")
+        image = eight_bits(upright(image))
+        picture = in_srgb(image, profile)
+        if image.has_transparency_data:
+            picture = Image.composite(picture, Image.new("RGB", image.size, "white"), image.convert("RGBA"))
+        picture.info = {}  # or opening it again would turn it again
+        return picture
 
 
-def read_readable(files: Files, rows: Sequence[int], size: int) -> tuple[Tensor, dict[int, str]]:
-    """As `read_images`, but an unreadable file becomes a black picture and a complaint, by its row."""
-    images, complaints = torch.zeros(len(rows), 3, size, size, dtype=torch.uint8), {}
+def square(picture: Image.Image, size: int, resample: Image.Resampling = BICUBIC) -> Tensor:
+    """The central square of an opened picture, as uint8 (3, size, size)."""
+    return torch.from_numpy(np.array(ImageOps.fit(picture, (size, size), resample))).permute(2, 0, 1)
 
-    def read(i: int) -> None:
-        try:
-            images[i] = read_image(files[rows[i]], size)
-        except ValueError as error:
-            complaints[rows[i]] = str(error)
 
-    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as threads:
-        list(threads.map(read, range(len(rows))))
-    return images, complaints
+def read_image(source: Picture, size: int, resample: Image.Resampling = BICUBIC) -> Tensor:
+    return square(open_image(source), size, resample)
+
+
+def read_images(sources: Iterable[Picture], size: int, resample: Image.Resampling = BICUBIC) -> Tensor:
+    return torch.stack([read_image(source, size, resample) for source in sources])
 
 
 def to_pil(pictures: Tensor) -> list[Image.Image]:
@@ -119,7 +126,8 @@ def to_pil(pictures: Tensor) -> list[Image.Image]:
 
 def sheet(headings: Sequence[str], rows: Sequence[tuple[str, Sequence[Sequence[Image.Image]]]]) -> Image.Image:
     """Rows of pictures, each with a title on its left and one group of pictures under every heading."""
-    font, side = ImageFont.load_default(16), rows[0][1][0][0].width
+    font = ImageFont.load_default(16)
+    side = rows[0][1][0][0].width
     side *= math.ceil(72 / side)  # small pictures are enlarged by a whole factor
     edges = [16 + int(max(font.getlength(title) for title, _ in rows))]
     for i, heading in enumerate(headings):

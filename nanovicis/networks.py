@@ -1,50 +1,100 @@
-"""What a frozen network is, how weights get into a module, and the two networks that need no published weights."""
+"""What a trained model and a frozen network are, how weights get into them, and two networks that need none."""
 
 import hashlib
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from model import Batch
+from nanovicis.images import BICUBIC, Picture, read_images
+
 Weights = dict[str, Tensor]
 Module = TypeVar("Module", bound=nn.Module)
+
+
+class Model(Protocol):
+    """What training and sampling need of VICIS, or of a baseline."""
+
+    generator: Any
+
+    def instantiate(self, context: Tensor, query: Tensor) -> Tensor: ...
+    def loss(self, batch: Batch) -> Tensor: ...
+    def modules(self) -> Iterator[nn.Module]: ...
+    def parameters(self) -> Iterator[nn.Parameter]: ...
+    def state_dict(self) -> Weights: ...
+
+
+def digest_of(weights: Weights) -> str:
+    """It changes when a value does, and not with the file that the tensors came from."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].detach().cpu().float().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 class Network(nn.Module):
     """A frozen network. It reads uint8 pictures (B, 3, size, size), and refuses in `__init__` a size that it cannot.
 
     An encoder's `forward` gives tokens (B, 1 + patches, shape[0]), the CLS token first.
-    An autoencoder has `encode`, to latents (B, *shape), and where it can `decode` and `fit`.
+    An autoencoder has `encode`, to latents (B, *shape), and `decode`.
     """
 
     patches = 0
-    source: str | None = None  # of published weights, which a checkpoint names and does not hold
+    width = 0  # of its layers: a wide network gains by bf16
+    resample = BICUBIC  # how pictures are brought to its size
+    reads_features = False  # it encodes the encoder's features and cannot decode, so photos are retrieved
+    needs_fit = False  # to the training pictures, before VICIS trains
+    hub_name: str | None = None  # a checkpoint names such a network, and holds any other
+    published_digest: str | None = None  # of its weights as they were published
+    layout: dict[str, Any] | None = None  # the sizes that its published files gave
 
     def __init__(self, size: int, shape: tuple[int, ...]):
         super().__init__()
-        self.size, self.shape = size, shape
+        self.size = size
+        self.shape = shape
 
-    @property
-    def stamp(self) -> str:
-        """It changes when the weights do, and names the network's part of the cache."""
-        if self.source:
-            return self.source
-        digest = hashlib.sha256()
-        for tensor in self.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy().data)
-        return digest.hexdigest()
+    def digest(self) -> str:
+        return self.published_digest or digest_of(self.state_dict())
+
+    def read(self, pictures: Iterable[Picture]) -> Tensor:
+        return read_images(pictures, self.size, self.resample)
+
+    def encode(self, images: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def decode(self, latents: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def fit(self, inputs: Tensor) -> None:
+        raise NotImplementedError
+
+    def fit_recipe(self) -> str:
+        """All that a slow fit depends on, but the pictures. With it, the result is cached."""
+        return ""
+
+    def knows(self, images: Tensor) -> list[bool]:
+        """Whether each picture is of a kind that it was made for."""
+        return [True] * len(images)
 
 
 def to_bytes(pixels: Tensor) -> Tensor:
     """Pixels from 0 to 1, as uint8."""
     if not pixels.isfinite().all():
         raise ValueError("The pictures hold numbers that are not finite: lower --guidance.")
-    return (255 * pixels).round().clamp(0, 255).byte()
+    return (255 * pixels.float()).round().clamp(0, 255).byte()
 
 
-def restore(make: Callable[[], Module], weights: Weights, source: object) -> Module:
-    """The module that `make` builds, with exactly these weights, in fp32. It empties `weights`, to spare memory."""
+def restore(
+    make: Callable[[], Module], weights: Weights, source: object, matrices: torch.dtype = torch.float32
+) -> Module:
+    """The module that `make` builds, with exactly these weights. It empties `weights`, to spare memory.
+
+    They become fp32, but for the matrices of linear layers, which a model that only samples may keep in bf16.
+    The query map's never are, since Eq. 1 reads it.
+    """
     with torch.device("meta"):
         module = make()
     shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
@@ -56,7 +106,10 @@ def restore(make: Callable[[], Module], weights: Weights, source: object) -> Mod
             faults.append(f"its tensor {name} has the shape {shape}, not {shapes[name]}")
     if faults:
         raise ValueError(f"{source} is damaged or holds another network: {faults[0]}.")
-    module.load_state_dict({name: weights.pop(name).to(torch.float32, copy=True) for name in shapes}, assign=True)
+    linear = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)]
+    types = {f"{name}.weight": matrices for name in linear if not name.startswith("query_map")}
+    converted = {name: weights.pop(name).to(types.get(name, torch.float32), copy=True) for name in shapes}
+    module.load_state_dict(converted, assign=True)
     return module
 
 
@@ -75,6 +128,9 @@ class Pixels(Network):
 
 class PCA(Network):
     """The autoencoder of preset `retrieval`. It reads a photo's feature, not its pixels, and cannot decode."""
+
+    reads_features = True
+    needs_fit = True
 
     def __init__(self, features: int, channels: int):
         super().__init__(0, (channels, 1, 1))

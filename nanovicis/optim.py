@@ -1,6 +1,4 @@
-"""Muon, the schedule of the rates, and the update that training and the toy's fit share."""
-
-from collections.abc import Sequence
+"""Muon, the optimiser that our presets use beside Adam."""
 
 import torch
 from torch import Tensor, nn
@@ -39,22 +37,5 @@ class Muon(torch.optim.Optimizer):
             _, rows, columns = ahead.shape
             steps = orthogonalise(ahead.mT).mT if rows > columns else orthogonalise(ahead)
             for matrix, step in zip(group["params"], steps, strict=True):
-                matrix.mul_(1 - group["lr"] * self.weight_decay).sub_(
-                    step, alpha=group["lr"] * max(1, rows / columns) ** 0.5
-                )
-
-
-def schedule(step: int, steps: int, warmup: int, decay: float) -> float:
-    """The share of the full learning rate: it rises, holds, and over the last `decay` of the steps falls."""
-    return min((step + 1) / max(warmup, 1), 1, (steps - step) / max(decay * steps, 1))
-
-
-def descend(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], rate: float) -> Tensor:
-    """Clip the gradient and follow it, at a share `rate` of each optimiser's own. Returns the gradient's norm."""
-    norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            group["lr"] = rate * optimizer.defaults["lr"]
-        optimizer.step()
-        optimizer.zero_grad()
-    return norm
+                matrix.mul_(1 - group["lr"] * self.weight_decay)
+                matrix.sub_(step, alpha=group["lr"] * max(1, rows / columns) ** 0.5)

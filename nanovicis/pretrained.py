@@ -4,10 +4,12 @@ Each is named by its repository on huggingface.co, or by a folder that holds the
 All take uint8 images (B, 3, H, W).
 """
 
+import errno
 import json
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,24 +17,34 @@ from torch import Tensor, nn
 
 from model import ViT
 from nanovicis.hierarchy import imagenet_classes
-from nanovicis.networks import Network, Weights, restore, to_bytes
+from nanovicis.networks import Network, Weights, digest_of, restore, to_bytes
 from nanovicis.runtime import say
 
 
+def hub_name(source: str) -> str | None:
+    return None if Path(source).expanduser().is_dir() else source
+
+
 def fetch(source: str, filename: str, size: str = "") -> Path:
-    """A published file. Once it is on the disk the network is never asked again."""
-    if Path(source).is_dir():
-        return Path(source, filename)
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache  # here, so the toy runs without it
+    """A published file, and not the hub's link to it. Once it is on the disk the network is never asked again."""
+    if not hub_name(source):
+        return Path(source, filename).expanduser()
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache  # the toy runs without it
 
     try:
         stored = try_to_load_from_cache(source, filename)
         if isinstance(stored, str):
-            return Path(stored)
+            return Path(stored).resolve()
         if size:
             say(f"Downloading {filename} of {source} ({size}) from huggingface.co. This happens once.")
-        return Path(hf_hub_download(source, filename))
+        return Path(hf_hub_download(source, filename)).resolve()
     except Exception as error:  # the hub's errors, and those of its HTTP client, share no base class
+        disk_faults = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES
+        if getattr(error, "errno", None) in disk_faults or "No space left" in str(error):  # Xet's errors have no number
+            raise OSError(
+                f"Cannot save {filename} of {source} in {constants.HF_HUB_CACHE} ({error}): "
+                "make room there, or point HF_HOME at another disk."
+            ) from error
         raise OSError(
             f"Cannot download {filename} of {source} from huggingface.co ({type(error).__name__}): "
             "check the name and the connection, or give the path of a copy."
@@ -45,17 +57,24 @@ def renamed(weights: Weights, renames: dict[str, str]) -> Weights:
     return weights
 
 
-def read_weights(source: str, filename: str, renames: dict[str, str]) -> tuple[Weights, str]:
-    """The tensors under our names, and a stamp for the cache that changes when the file does."""
+def read_settings(source: str) -> dict[str, Any]:
+    path = fetch(source, "config.json")
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: delete it and get it again.") from error
+
+
+def read_weights(source: str, filename: str, renames: dict[str, str]) -> Weights:
+    """The tensors under our names."""
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
     path = fetch(source, filename)
     try:
-        weights = load_file(path)
+        return renamed(load_file(path), renames)
     except SafetensorError as error:
-        raise ValueError(f"{path.resolve()} is damaged: delete it and run again.") from error
-    return renamed(weights, renames), f"{path.resolve()} {path.stat().st_size} {path.stat().st_mtime_ns}"
+        raise ValueError(f"{path} is damaged: delete it and get it again.") from error
 
 
 # fmt: off
@@ -101,39 +120,51 @@ def for_our_vit(weights: Weights, side: int, source: object) -> Weights:
     return weights
 
 
-def load_vit(source: str, size: int) -> tuple[ViT, Weights, str]:
-    """A published ViT for pictures of side `size`, its classifier's head if it has one, and the file's stamp."""
-    settings = json.loads(fetch(source, "config.json").read_bytes())
-    weights, stamp = read_weights(source, "model.safetensors", VIT_NAMES)
+def vit_layout(source: str, weights: Weights, size: int) -> dict[str, Any]:
+    """The arguments of our ViT for a published one. Its `weights` are rearranged, in place, to fit."""
+    settings = read_settings(source)
     if "patchify.weight" not in weights or settings.get("hidden_act", "gelu") != "gelu":
         raise ValueError(f"{source} is not a ViT with GELU: name one such as facebook/dinov2-with-registers-small.")
     width, _, patch, _ = weights["patchify.weight"].shape
     if size < patch:
         raise ValueError(f"{source} has patches of {patch} px: raise --encoder-size.")
-    head = {name.removeprefix("head."): weights.pop(name) for name in list(weights) if name.startswith("head.")}
-    registers = for_our_vit(weights, size // patch, source)["registers"].shape[1]
-    depth = settings.get("num_hidden_layers", sum(name.endswith("norm1.bias") for name in weights))
-    heads, eps = settings.get("num_attention_heads", width // 64), settings.get("layer_norm_eps", 1e-6)
-    vit = restore(lambda: ViT(size, patch, width, depth, heads, registers, eps), weights, source)
-    return vit.requires_grad_(False), head, stamp
+    for_our_vit(weights, size // patch, source)
+    return {
+        "size": size,
+        "patch": patch,
+        "width": width,
+        "depth": settings.get("num_hidden_layers", sum(name.endswith("norm1.bias") for name in weights)),
+        "heads": settings.get("num_attention_heads", width // 64),
+        "registers": weights["registers"].shape[1],
+        "eps": settings.get("layer_norm_eps", 1e-6),
+    }
 
 
 class DINOv2(Network):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, vit: ViT, size: int, source: str | None = None):
-        super().__init__(size, (vit.position.shape[2],))
-        self.vit, self.patches, self.source = vit, vit.position.shape[1] - 1, source
+    def __init__(self, layout: dict[str, Any]):
+        super().__init__(layout["size"], (layout["width"],))
+        self.layout = layout
+        self.width = layout["width"]
+        self.vit = ViT(**layout)
+        self.patches = self.vit.position.shape[1] - 1
         for name, values in ("mean", [0.485, 0.456, 0.406]), ("std", [0.229, 0.224, 0.225]):
             self.register_buffer(name, 255 * torch.tensor(values, device="cpu").view(3, 1, 1), persistent=False)
 
     @classmethod
     def load(cls, source: str, size: int) -> "DINOv2":
-        vit, head, stamp = load_vit(source, size)
-        if head:
+        weights = read_weights(source, "model.safetensors", VIT_NAMES)
+        if "head.weight" in weights:
             raise ValueError(f"{source} is a classifier: name a DINOv2 such as facebook/dinov2-with-registers-small.")
-        return cls(vit, size, stamp)
+        digest = digest_of(weights)
+        layout = vit_layout(source, weights, size)
+        weights = renamed(weights, {"^": "vit."})
+        encoder = restore(lambda: cls(layout), weights, source)
+        encoder.published_digest = digest
+        encoder.hub_name = hub_name(source)
+        return encoder.requires_grad_(False)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.vit((images - self.mean) / self.std)
@@ -144,10 +175,15 @@ class Classifier(nn.Module):
 
     def __init__(self, source: str):
         super().__init__()
-        self.vit, head, _ = load_vit(source, 224)
+        weights = read_weights(source, "model.safetensors", VIT_NAMES)
+        head = {name.removeprefix("head."): weights.pop(name) for name in list(weights) if name.startswith("head.")}
         if len(head.get("bias", [])) != 1000:
             raise ValueError(f"{source} is no ImageNet-1k classifier: name one such as google/vit-base-patch16-224.")
-        self.head = restore(lambda: nn.Linear(self.vit.cls.shape[2], 1000), head, source).requires_grad_(False)
+        layout = vit_layout(source, weights, 224)
+        self.width = layout["width"]
+        self.vit = restore(lambda: ViT(**layout), weights, source)
+        self.head = restore(lambda: nn.Linear(self.width, 1000), head, source)
+        self.requires_grad_(False)
 
     def forward(self, images: Tensor) -> Tensor:
         # Departure: mean and std are 0.5, as these weights were trained; the release uses ImageNet's.
@@ -168,8 +204,10 @@ def group_norm(channels: int) -> nn.GroupNorm:
 class Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int):
         super().__init__()
-        self.norm1, self.conv1 = group_norm(inputs), nn.Conv2d(inputs, outputs, 3, padding=1)
-        self.norm2, self.conv2 = group_norm(outputs), nn.Conv2d(outputs, outputs, 3, padding=1)
+        self.norm1 = group_norm(inputs)
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.norm2 = group_norm(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1)
         self.conv_shortcut = nn.Conv2d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -190,7 +228,8 @@ class PixelAttention(nn.Module):
 
 def vae_half(half: str, widths: list[int], depth: int) -> dict[str, nn.Module]:
     """The layers of the VAE's encoder or decoder in running order, under their published names."""
-    down, deepest = half == "encoder", widths[-1]
+    down = half == "encoder"
+    deepest = widths[-1]
     middle: dict[str, nn.Module] = {
         "mid_block.resnets.0": Residual(deepest, deepest),
         "mid_block.attentions.0": PixelAttention(deepest),
@@ -201,7 +240,8 @@ def vae_half(half: str, widths: list[int], depth: int) -> dict[str, nn.Module]:
     width = widths[0]
     for i, wider in enumerate(widths):
         for j in range(depth if down else depth + 1):
-            stages[f"{way}_blocks.{i}.resnets.{j}"], width = Residual(width, wider), wider
+            stages[f"{way}_blocks.{i}.resnets.{j}"] = Residual(width, wider)
+            width = wider
         if i < len(widths) - 1:
             stages[f"resize.{i}"] = nn.ZeroPad2d((0, 1, 0, 1)) if down else nn.Upsample(scale_factor=2)
             conv = nn.Conv2d(width, width, 3, stride=2) if down else nn.Conv2d(width, width, 3, padding=1)
@@ -221,25 +261,41 @@ class VAE(Network):
 
     SCALE = 0.18215
 
-    def __init__(self, source: str, size: int):
+    def __init__(self, layout: dict[str, Any]):
+        size, widths, depth = layout["size"], layout["widths"], layout["depth"]
         super().__init__(size, (4, size // 8, size // 8))
         if size % 8:
             raise ValueError(f"The VAE shrinks a picture eight times: make --image-size a multiple of 8, not {size}.")
-        settings = json.loads(fetch(source, "config.json").read_bytes())
-        weights, self.source = read_weights(source, "diffusion_pytorch_model.safetensors", VAE_NAMES)
+        self.layout = layout
+        self.width = max(widths)
+        halves = {
+            "encoder": {**vae_half("encoder", widths, depth), "quant_conv": nn.Conv2d(8, 8, 1)},
+            "decoder": {"post_quant_conv": nn.Conv2d(4, 4, 1), **vae_half("decoder", widths, depth)},
+        }
+        self.encoder = nn.Sequential(*halves["encoder"].values())
+        self.decoder = nn.Sequential(*halves["decoder"].values())
+        self.places = {  # of the published names
+            rf"^{re.escape(name)}\.": f"{half}.{i}." for half in halves for i, name in enumerate(halves[half])
+        }
+
+    @classmethod
+    def load(cls, source: str, size: int) -> "VAE":
+        settings = read_settings(source)
         if not {"block_out_channels", "layers_per_block"} <= set(settings):
             raise ValueError(f"{source} is no Stable Diffusion VAE: name one such as stabilityai/sd-vae-ft-ema.")
-        shape = settings["block_out_channels"], settings["layers_per_block"]
         with torch.device("meta"):
-            encoder = {**vae_half("encoder", *shape), "quant_conv": nn.Conv2d(8, 8, 1)}
-            decoder = {"post_quant_conv": nn.Conv2d(4, 4, 1), **vae_half("decoder", *shape)}
-        places = {rf"^{re.escape(name)}\.": f"{i}." for i, name in enumerate(encoder | decoder)}
-        layers = restore(lambda: nn.Sequential(*(encoder | decoder).values()), renamed(weights, places), source)
-        self.encoder, self.decoder = layers[: len(encoder)], layers[len(encoder) :]
-        self.requires_grad_(False)
+            empty = cls({"size": size, "widths": settings["block_out_channels"], "depth": settings["layers_per_block"]})
+        weights = read_weights(source, "diffusion_pytorch_model.safetensors", VAE_NAMES | empty.places)
+        digest = digest_of(weights)
+        vae = restore(lambda: empty, weights, source)
+        vae.published_digest = digest
+        vae.hub_name = hub_name(source)
+        return vae.requires_grad_(False)
 
     def encode(self, images: Tensor) -> Tensor:
-        return self.SCALE * self.encoder(images / 127.5 - 1)[:, :4]  # the mean; the log-variance is dropped
+        pixels = (images / 127.5 - 1).contiguous(memory_format=torch.channels_last)  # the layout of fast kernels
+        return self.SCALE * self.encoder(pixels)[:, :4].float()  # the mean; the log-variance is dropped
 
     def decode(self, latents: Tensor) -> Tensor:
-        return to_bytes((torch.cat([self.decoder(part / self.SCALE) for part in latents.split(8)]) + 1) / 2)
+        latents = (latents / self.SCALE).contiguous(memory_format=torch.channels_last)
+        return to_bytes((torch.cat([self.decoder(part).float() for part in latents.split(8)]) + 1) / 2)

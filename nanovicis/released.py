@@ -7,25 +7,20 @@ vectors that turn with their token's position. The method around them is model.p
 import math
 import re
 from collections import OrderedDict
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from model import Config, ViT
 from nanovicis.networks import Network, Weights, to_bytes
+from nanovicis.presets import Config
 from nanovicis.pretrained import VIT_NAMES, DINOv2, for_our_vit, renamed
 
-NAME = "CompVis/set-learner"
 # fmt: off
-CONFIG = Config(  # the second line is for fine-tuning on one GPU
-    encoder="released", autoencoder="released", encoder_size=256,
-    steps=2000, sets=8, pairs=8, micro_sets=1, lr=2e-5, warmup=100, decay=0.5,
-)
 UNUSED = re.compile(r"query$|(img_proj|norm|sampling_mode_enc|scalar_in_proj)\.|proj_scalar_|set_learner\.img_query$")
-ENCODER, AUTOENCODER = "set_learner.img_encoder.model.model.", "ae.ae."
+ENCODER = "set_learner.img_encoder.model.model."
+AUTOENCODER = "ae.ae."
 NAMES = {  # theirs -> ours
     r"^(time_emb|time_in_proj|direction_in_proj|mapping)\.": r"generator.\1.", r"^unet\.": "generator.",
     "^query_emb_proj": "query_map", r"sequence_encoder\.": "", "mid_level": "layers", r"mid_merge\.proj": "embed",
@@ -37,6 +32,12 @@ NAMES = {  # theirs -> ours
 
 def rms(x: Tensor) -> Tensor:
     return F.rms_norm(x.float(), x.shape[-1:], eps=1e-6)
+
+
+def rounded_to_bf16(x: Tensor) -> Tensor:
+    """The nearest bf16 number, ties to even, by its bits: MPS has no such type before macOS 14."""
+    bits = x.view(torch.int32)
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).view(torch.float32)
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -63,7 +64,9 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, head_dim: int):
         super().__init__()
-        self.gain, self.qkv_proj, self.out_proj = linear(width, width), linear(width, 3 * width), linear(width, width)
+        self.gain = linear(width, width)
+        self.qkv_proj = linear(width, 3 * width)
+        self.out_proj = linear(width, width)
         self.scale = nn.Parameter(torch.ones(width // head_dim))  # the largest logit of each head
         self.register_buffer("freqs", torch.ones(2, width // head_dim, head_dim // 8))
 
@@ -73,8 +76,9 @@ class Attention(nn.Module):
         length = qk.float().norm(dim=-1, keepdim=True)
         qk = qk * torch.sqrt(self.scale[:, None] / (length**2 + 1e-6))
         angles = (positions[:, None, :, None] * self.freqs.transpose(0, 1)).flatten(2)  # (T, heads, y's then x's)
-        angles = angles.bfloat16().float()[:, None]  # rounded, as they were in training
-        cos, sin, count = angles.cos(), angles.sin(), angles.shape[-1]
+        angles = rounded_to_bf16(angles)[:, None]  # as they were in training
+        cos, sin = angles.cos(), angles.sin()
+        count = angles.shape[-1]
         real, imaginary, still = qk.split([count, count, 2 * count], dim=-1)
         q, k = torch.cat([real * cos - imaginary * sin, imaginary * cos + real * sin, still], dim=-1).unbind(2)
         mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale=1.0)
@@ -84,11 +88,9 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, width: int):
         super().__init__()
-        self.gain, self.up_proj, self.down_proj = (
-            linear(width, width),
-            linear(width, 6 * width),
-            linear(3 * width, width),
-        )
+        self.gain = linear(width, width)
+        self.up_proj = linear(width, 6 * width)
+        self.down_proj = linear(3 * width, width)
 
     def forward(self, x: Tensor, steer: Tensor) -> Tensor:
         tokens = (rms(x) * (1 + self.gain(steer))).flatten(0, 1)
@@ -101,15 +103,12 @@ class Layer(nn.Module):
 
     def __init__(self, width: int, head_dim: int):
         super().__init__()
-        self.recompute = False
-        self.self_attn, self.ff = Attention(width, head_dim), FeedForward(width)
+        self.self_attn = Attention(width, head_dim)
+        self.ff = FeedForward(width)
 
-    def update(self, x: Tensor, positions: Tensor, steer: Tensor) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, steer: Tensor) -> Tensor:
         x = x + self.self_attn(x, positions, steer)
         return x + self.ff(x, steer)
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return checkpoint(self.update, *inputs, use_reentrant=False) if self.recompute else self.update(*inputs)
 
 
 class ReleasedSetLearner(nn.Module):
@@ -117,11 +116,13 @@ class ReleasedSetLearner(nn.Module):
 
     def __init__(self, config: Config):
         super().__init__()
-        width, self.reads_commonality = config.set_width, config.commonality
+        width = config.set_width
+        self.reads_commonality = config.commonality
         self.seq_query = nn.Parameter(torch.zeros(1, width, config.directions))  # a slot in each column
         self.register_buffer("commonality", torch.zeros(width, 1))
         self.layers = nn.ModuleList(Layer(width, config.head_dim) for _ in range(config.set_depth))
-        self.norm, self.out = Norm(width), linear(width, width)
+        self.norm = Norm(width)
+        self.out = linear(width, width)
         self.set_emb_out_proj = linear(width, config.direction_dim)
 
     def forward(self, context: Tensor) -> Tensor:
@@ -139,7 +140,9 @@ class ReleasedSetLearner(nn.Module):
 class MappingBlock(nn.Module):
     def __init__(self, width: int):
         super().__init__()
-        self.norm, self.up_proj, self.down_proj = Norm(width), linear(width, 6 * width), linear(3 * width, width)
+        self.norm = Norm(width)
+        self.up_proj = linear(width, 6 * width)
+        self.down_proj = linear(3 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         value, gate = self.up_proj(self.norm(x)).chunk(2, dim=-1)
@@ -153,40 +156,48 @@ class ReleasedGenerator(nn.Module):
 
     def __init__(self, config: Config):
         super().__init__()
-        width, numbers, self.directions = config.width, 4 * config.latent_channels, config.directions
+        width = config.width
+        numbers = 4 * config.latent_channels  # in a patch
+        self.directions = config.directions
         self.register_buffer("frequencies", torch.zeros(width // 2, 1))
-        self.time_in_proj, self.direction_in_proj = linear(width, width), linear(config.direction_dim, width)
+        self.time_in_proj = linear(width, width)
+        self.direction_in_proj = linear(config.direction_dim, width)
         blocks = nn.Sequential(MappingBlock(width), MappingBlock(width))
         self.mapping = nn.Sequential(OrderedDict(in_norm=Norm(width), blocks=blocks, out_norm=Norm(width)))
         self.embed = linear(numbers, width)
         self.layers = nn.ModuleList(Layer(width, config.head_dim) for _ in range(config.depth))
-        self.norm, self.out = Norm(width), linear(width, numbers)
+        self.norm = Norm(width)
+        self.out = linear(width, numbers)
 
     def forward(self, latents: Tensor, t: Tensor, condition: Tensor) -> Tensor:
         phases = 2 * math.pi * (1 - t[:, None]) * self.frequencies.T
         time = self.time_in_proj(torch.cat([phases.cos(), phases.sin()], dim=1))
         steer = self.mapping(time + self.direction_in_proj(condition / self.directions))[:, None]
-        batch, channels, side = len(latents), latents.shape[1], latents.shape[2] // 2
+        batch, channels, height, _ = latents.shape
+        side = height // 2
         patches = latents.reshape(batch, channels, side, 2, side, 2).permute(0, 2, 4, 3, 5, 1)  # (row, column, channel)
-        x, positions = self.embed(patches.reshape(batch, side * side, -1)).float(), cell_centres(side, latents.device)
+        x = self.embed(patches.reshape(batch, side * side, -1)).float()
+        positions = cell_centres(side, latents.device)
         for layer in self.layers:
             x = layer(x, positions, steer)
         return -self.out(self.norm(x)).view(patches.shape).permute(0, 5, 1, 3, 2, 4).reshape(latents.shape).float()
 
 
 def released_networks(config: Config) -> tuple[nn.Module, nn.Module, nn.Module]:
-    return ReleasedSetLearner(config), linear(config.feature_dim, config.direction_dim), ReleasedGenerator(config)
+    return linear(config.feature_dim, config.direction_dim), ReleasedSetLearner(config), ReleasedGenerator(config)
 
 
 class ReleasedEncoder(DINOv2):
     """DINOv2 in our ViT. It is given the generator's 256 px, and shrinks them to 224 with no antialiasing."""
 
+    resample = Image.Resampling.BILINEAR  # antialiased, as the authors' is
+
     def __init__(self, config: Config):
-        width, inner_size = config.feature_dim, config.encoder_size * 7 // 8
-        super().__init__(
-            ViT(inner_size, 14, width, config.depth, width // config.head_dim, 4, 1e-6), config.encoder_size
-        )
-        self.inner_size = inner_size
+        self.inner_size = config.encoder_size * 7 // 8
+        sizes = {"width": config.feature_dim, "depth": config.depth, "heads": config.feature_dim // config.head_dim}
+        super().__init__({"size": self.inner_size, "patch": 14, "registers": 4, "eps": 1e-6, **sizes})
+        self.size = config.encoder_size
+        self.layout = None  # it follows from the settings
 
     def forward(self, images: Tensor) -> Tensor:
         return super().forward(F.interpolate(images.float(), self.inner_size, mode="bilinear"))
@@ -208,6 +219,8 @@ class ConvBlock(nn.Module):
 class TAESD(Network):
     """Ollin Boer Bohan's small autoencoder: images <-> latents (B, 4, H / 8, W / 8)."""
 
+    resample = Image.Resampling.BILINEAR
+
     def __init__(self, size: int):
         super().__init__(size, (4, size // 8, size // 8))
         down: list[nn.Module] = [conv(inputs=3), ConvBlock()]
@@ -225,14 +238,17 @@ class TAESD(Network):
         return to_bytes(torch.cat([self.decoder(3 * torch.tanh(part / 3)) for part in latents.split(8)]))
 
 
-def as_checkpoint(weights: Weights, source: object) -> dict[str, Any]:
-    """Their state dict, which this empties, as `checkpoint.load` gives one of ours."""
+def is_theirs(contents: dict[str, object]) -> bool:
+    return any(name.startswith(("unet.", "set_learner.sequence_encoder.")) for name in contents)
+
+
+def under_our_names(weights: Weights, config: Config, source: object) -> tuple[Weights, Weights, Weights]:
+    """Their state dict, which this empties, as the weights of VICIS, the encoder and the autoencoder."""
 
     def take(prefix: str) -> Weights:
         return {name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)}
 
-    vit = for_our_vit(renamed(take(ENCODER), VIT_NAMES), CONFIG.encoder_size // 16, source)
-    fitted = renamed(vit, {"^": "encoder.vit."}) | renamed(take(AUTOENCODER), {r"^(\w+)\.layers": r"autoencoder.\1"})
-    trained = renamed({name: tensor for name, tensor in take("").items() if not UNUSED.match(name)}, NAMES)
-    data: dict[str, Any] = {"dataset": "imagenet", "data": "data/imagenet", "tree": {}, "photos": None, "earlier": []}
-    return {"kind": "VICIS", "preset": "released", "config": CONFIG, "weights": trained, "fitted": fitted, **data}
+    vit = for_our_vit(renamed(take(ENCODER), VIT_NAMES), config.encoder_size // 16, source)
+    autoencoder = renamed(take(AUTOENCODER), {r"\.layers": ""})
+    trained = {name: tensor for name, tensor in take("").items() if not UNUSED.match(name)}
+    return renamed(trained, NAMES), renamed(vit, {"^": "vit."}), autoencoder

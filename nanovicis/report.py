@@ -35,7 +35,8 @@ def with_intervals(score: Callable[[Results], Scores], results: Results, draws: 
 
     Drawing one episode fewer than a task has makes the spread unbiased, however few they are (Rao and Wu, 1988).
     """
-    scores, rng = score(results), random.Random(0)
+    scores = score(results)
+    rng = random.Random(0)
     if all(len(group) < 2 for group in results.values()):
         return scores
     redrawn = [
@@ -43,6 +44,11 @@ def with_intervals(score: Callable[[Results], Scores], results: Results, draws: 
         for _ in range(draws)
     ]
     return scores | {f"{key}_ci": 1.96 * float(np.std([again[key] for again in redrawn])) for key in scores}
+
+
+def aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
 
 @dataclass
@@ -63,9 +69,7 @@ class Report:
         keys = list(dict.fromkeys(key for scores in self.rows.values() for key in scores if not key.endswith("_ci")))
         table = [["", *(key.replace("_", " ") for key in keys)]]
         table += [[name, *(cell(scores, key) for key in keys)] for name, scores in self.rows.items()]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        return "\n".join([self.title, *lines, *self.notes])
+        return "\n".join([self.title, *aligned(table), *self.notes])
 
     def save(self, path: Path) -> None:
         rows = {name: {k: v if math.isfinite(v) else None for k, v in row.items()} for name, row in self.rows.items()}
@@ -79,13 +83,13 @@ def verdict(score: Callable[[Results], Scores], played: dict[str, Results], held
     """
     if held_out < 5:
         return f"Some {held_out:.0f} held-out photos a class are too few to tell whether the model works: it takes 5."
-    ours, lead = next(iter(played.values())), ""
+    ours = next(iter(played.values()))
+    lead = ""
     for name, meaning in CONTROLS.items():
         if name not in played:
             continue
-        both = [
-            with_intervals(score, results) for results in ({task: ours[task] for task in played[name]}, played[name])
-        ]
+        on_its_tasks = {task: ours[task] for task in played[name]}
+        both = [with_intervals(score, results) for results in (on_its_tasks, played[name])]
         mine, theirs = (scores["per_concept"] for scores in both)
         figures = f"{mine:.0f} per concept against {theirs:.0f}, on the tasks that both have"
         if mine - theirs <= math.hypot(*(scores["per_concept_ci"] for scores in both)):

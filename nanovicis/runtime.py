@@ -1,12 +1,11 @@
-"""The machinery under the scripts: devices, the ranks of torchrun, signals, and how errors reach the user."""
+"""The machinery under the scripts: the ranks of torchrun, the loader, and how messages and errors reach the user."""
 
+import io
 import os
-import signal
-import socket
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from queue import Empty, Queue
@@ -16,19 +15,26 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+RANK = int(os.environ.get("RANK", 0))
+WORLD = int(os.environ.get("WORLD_SIZE", 1))
 PATIENCE = 300  # seconds that a step waits for its batch
 T = TypeVar("T")
 
 
-def run(main: Callable[[], object], memory_advice: str = "use a smaller preset") -> None:
-    """Run a script. Bad input is a ValueError or an OSError, and reaches the user as one sentence."""
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory"))
+
+
+def run_script(main: Callable[[], object], memory_advice: str = "use a smaller preset") -> None:
+    """Bad input is a ValueError or an OSError, and reaches the user as one sentence."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack the letters of a folder's name
     try:
         main()
     except (ValueError, OSError) as error:
         sys.exit(f"Error: {error}")
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
+        if not is_out_of_memory(error):
             raise
         sys.exit(f"Error: out of memory; {memory_advice}.")
     except KeyboardInterrupt:
@@ -39,25 +45,10 @@ def run(main: Callable[[], object], memory_advice: str = "use a smaller preset")
         patient_group.cache_clear()  # ends its threads, which abort the process if they still work as Python exits
 
 
-def pick_device(name: str = "auto", use_gpu: bool = True) -> torch.device:
-    """This process's device. Under torchrun it also joins the other ranks."""
-    if name == "auto" and not use_gpu and WORLD == 1:
-        name = "cpu"
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() and WORLD == 1, "cpu": True}
-    name = next(kind for kind in present if present[kind]) if name == "auto" else name
-    if not present.get(name):
-        raise ValueError(f"No {name} device is available here: pass --device cpu.")
-    device = torch.device(name)
-    if name == "cuda":
-        device = torch.device(name, int(os.environ.get("LOCAL_RANK", 0)))
-        if device.index >= torch.cuda.device_count():
-            raise ValueError(f"This machine has {torch.cuda.device_count()} GPU(s): lower --nproc_per_node.")
-        torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high")
+def join_ranks(backend: str) -> None:
     if WORLD > 1 and not dist.is_initialized():
-        dist.init_process_group("nccl" if name == "cuda" else "gloo")
+        dist.init_process_group(backend)
         patient_group()
-    return device
 
 
 @cache
@@ -88,64 +79,43 @@ def on_first_rank(work: Callable[[], T]) -> T:
     return outcome[0]
 
 
-def share_out(work: Callable[[Any], T], jobs: list[Any], title: str) -> list[T]:
-    """`work` on each job, shared out over the ranks, with every result on every rank."""
-    done = gather([work(job) for job in progress(jobs[RANK::WORLD], desc=title, leave=False)])
-    return [done[i % WORLD][i // WORLD] for i in range(len(jobs))]
+def in_chunks(work: Callable[[list[Any]], list[T]], items: list[Any], size: int, title: str) -> list[T]:
+    """A result for each item, on every rank. The ranks share out the chunks, which do not depend on their number."""
+    chunks = [items[start : start + size] for start in range(0, len(items), size)]
+    done = gather([work(chunk) for chunk in progress(chunks[RANK::WORLD], desc=title, leave=False, delay=1)])
+    return [result for i in range(len(chunks)) for result in done[i % WORLD][i // WORLD]]
 
 
-def say(text: str) -> None:
-    if RANK == 0:
-        tqdm.write(text.encode(errors="backslashreplace").decode())  # a file's name need not be valid Unicode
+class Console:
+    """A stream whose faults end nothing: a closed terminal, pipe or full disk is never worth a run."""
+
+    def __init__(self, stream: Any):
+        self.stream = stream
+
+    def write(self, text: str) -> None:
+        encoding = getattr(self.stream, "encoding", None) or "utf-8"
+        with suppress(OSError):
+            self.stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            self.stream.flush()
+
+    def flush(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def __eq__(self, other: object) -> bool:  # tqdm clears its bars only for the standard streams
+        return self.stream == other
+
+
+def say(text: str, any_rank: bool = False) -> None:
+    if RANK == 0 or any_rank:
+        tqdm.write(text, Console(sys.stdout))
 
 
 def progress(items: Iterable[Any] | None, **options: Any) -> tqdm:
-    return tqdm(items, disable=RANK != 0, dynamic_ncols=True, mininterval=0.5 if sys.stderr.isatty() else 30, **options)
-
-
-def autocast(device: torch.device) -> torch.autocast:
-    """bf16 on GPUs that have it in hardware, and fp32 elsewhere."""
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast("cuda" if native else "cpu", torch.bfloat16, enabled=native)
-
-
-def compiler_fault(device: torch.device) -> str | None:
-    """Why torch.compile does not work here, if it does not: no Triton, too old a card, no C++ compiler."""
-    try:
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
-    except Exception as error:  # each cause has its own class, and they change between versions
-        return next((line for line in str(error).splitlines() if "Error" in line), type(error).__name__).strip()
-    return None
-
-
-@contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM in a list, so that the loop can finish its step and save. A second Ctrl-C kills."""
-    received: list[int] = []
-    listener, speaker = socket.socketpair()
-
-    def watch() -> None:
-        """Python runs a handler only between two calls, but it writes to the socket even during one that hangs."""
-        presses = 0
-        with listener:
-            while numbers := listener.recv(16):
-                presses += numbers.count(signal.SIGINT)
-                if presses > 1:
-                    os._exit(130)
-                if signal.SIGINT in numbers:
-                    say("Finishing this step, to save it. Ctrl-C again stops at once.")
-
-    speaker.setblocking(False)
-    threading.Thread(target=watch, daemon=True).start()
-    wakeup = signal.set_wakeup_fd(speaker.fileno())
-    before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        signal.set_wakeup_fd(wakeup)
-        speaker.close()
+    options |= {"file": Console(sys.stderr), "dynamic_ncols": True, "mininterval": 0.5 if sys.stderr.isatty() else 30}
+    return tqdm(items, disable=RANK != 0, **options)
 
 
 def prefetched(make: Callable[[int], T], steps: range, workers: int) -> Iterator[T]:
@@ -176,10 +146,6 @@ def prefetched(make: Callable[[int], T], steps: range, workers: int) -> Iterator
         if isinstance(made, Exception):
             raise made
         yield made
-
-
-def synchronize(device: torch.device) -> None:
-    getattr(torch, device.type).synchronize()
 
 
 @contextmanager

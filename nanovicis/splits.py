@@ -1,61 +1,104 @@
-"""Which photos train and which are held out. A photo is known by the digest of its bytes, whatever it is called."""
+"""Which photos train and which are held out. Files that have the same bytes or the same look are one photo."""
 
-import textwrap
-from collections.abc import Collection
-from pathlib import Path
-from typing import Any
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from nanovicis.folders import Files, find_splits
-from nanovicis.runtime import say
+from nanovicis.cache import Cache, hashed
+from nanovicis.folders import Classes, Files
+from nanovicis.looks import CELLS, are_among, first_copy
+from nanovicis.networks import Weights
 
 FEWEST = 3  # images of a class that training needs: a query, a target, and one for the context
 
-Photos = dict[str, Tensor]  # class -> the digests of its photos, in order; a checkpoint keeps those it trains on
+Digests = dict[str, np.ndarray]  # class -> the digests of its photos, in order
 
 
-def record(files: Files) -> Photos:
-    return {label: torch.from_numpy(files.digests[rows]) for label, rows in files.classes.items()}
+@dataclass(frozen=True)
+class Seen:
+    """What a model has learned from, in its own run and in those that it was fine-tuned from."""
+
+    photos: Digests = field(default_factory=dict)  # of its own run
+    digests: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # of all, sorted
+    looks: np.ndarray = field(default_factory=lambda: np.zeros((0, CELLS), np.uint8))  # of those; zeros if unknown
+    unrecorded: bool = False  # it has also learned from photos of which nothing was kept
+    fingerprint: str | None = None  # all that format 1 kept; see upgrades.py
+    folder: str = ""  # where its own run's photos were
+    classes: frozenset[str] = frozenset()  # of its tree
+
+    def adding(self, files: Files) -> "Seen":
+        """After a run on these files."""
+        rows = files.rows()
+        digests, first = np.unique(np.concatenate([files.digests[rows], self.digests]), return_index=True)
+        looks = np.concatenate([files.looks[rows], self.looks])[first]
+        return replace(self, photos=record(files), digests=digests, looks=looks)
+
+    @property
+    def doubt(self) -> str | None:
+        """Why its held-out photos may not be new to it, if they may not."""
+        if self.unrecorded:
+            return "The checkpoint cannot tell all the photos that it was trained on, so some of these may be such."
+        if unknown := int((~self.looks.any(1)).sum()):
+            return (
+                f"The checkpoint knows {unknown} of its training photos only by their bytes, and those files were not "
+                "found: it cannot tell whether some of these photos are copies of them."
+            )
+        return None
 
 
-def learned(stored: dict[str, Any]) -> np.ndarray:
-    """The digests of all that a checkpoint has trained on, in its own run and in those that it was fine-tuned from."""
-    parts = [*(stored.get("photos") or {}).values(), *stored.get("earlier", [])]
-    return torch.cat([torch.zeros(0, dtype=torch.int64), *parts]).unique().numpy()
+def record(files: Files) -> Digests:
+    return {label: files.digests[rows] for label, rows in files.classes.items()}
 
 
-def distinct(files: Files, without: np.ndarray | None = None) -> Files:
-    """One row for each different photo of a class, less the digests `without`. Unreadable files stay."""
-    allowed = np.ones(len(files), bool) if without is None else ~np.isin(files.digests, without)
-    classes = {}
-    for label, rows in files.classes.items():
-        keep = files.digests[rows] == 0
-        keep[np.unique(files.digests[rows], return_index=True)[1]] = True
-        classes[label] = rows[keep & allowed[rows]]
-    return files.only(classes)
+def distinct(files: Files, groups: Classes, cache: Cache) -> Files:
+    """Of the copies of a photo within a group, only the largest."""
+
+    def compute() -> Weights:
+        kept = []
+        for rows in groups.values():
+            rows = rows[np.lexsort((files.digests[rows], -files.pixels[rows].astype(np.int64)))]
+            kept.append(rows[first_copy(files.looks[rows], files.looks[rows]) == np.arange(len(rows))])
+        return {"rows": torch.from_numpy(np.concatenate(kept))}
+
+    name = hashed(files.keys().tobytes(), *(rows.tobytes() for rows in groups.values()))
+    return files.keeping(cache.remembered(f"distinct-{name}", compute)["rows"].numpy())
 
 
-def without_a_fifth(files: Files, seen: np.ndarray) -> Files:
-    """The training part of a folder that has no split. Each class holds out the fifth with the lowest digests,
-    among the photos that an earlier run has not `seen`."""
+def unseen(files: Files, seen: Seen, cache: Cache) -> Files:
+    """The files that are no photo that was seen, and no copy of one."""
+    rows = files.rows()
+    rows = rows[~np.isin(files.digests[rows], seen.digests)]
+    known = seen.looks.any(1)
+
+    def compute() -> Weights:
+        return {"copies": torch.from_numpy(are_among(files.looks[rows], seen.looks[known]))}
+
+    name = hashed(files.keys()[rows].tobytes(), seen.digests[known].tobytes())
+    return files.keeping(rows[~cache.remembered(f"unseen-{name}", compute)["copies"].numpy()])
+
+
+def without_a_fifth(files: Files, groups: Classes, candidates: np.ndarray) -> Files:
+    """The training part of a folder that has no split. Each group holds out the `candidates` of the lowest digests."""
+    is_candidate = np.zeros(len(files), bool)
+    is_candidate[candidates] = True
     held = []
-    unseen = distinct(files, without=np.append(seen, 0))
-    for label, rows in distinct(files, without=np.zeros(1, np.int64)).classes.items():
+    for rows in groups.values():
         count = max(0, min(round(len(rows) / 5), len(rows) - FEWEST))
-        held += np.sort(files.digests[unseen.classes.get(label, rows[:0])])[:count].tolist()
-    return distinct(files, without=np.array(held, np.int64))
+        held.append(np.sort(files.digests[rows[is_candidate[rows]]])[:count])
+    rows = files.rows()
+    return files.keeping(rows[~np.isin(files.digests[rows], np.concatenate(held))])
 
 
-def as_recorded(files: Files, photos: Photos) -> Files:
-    """The very photos of a run that is resumed, in their order."""
-    order, classes = np.argsort(files.digests, kind="stable"), {}
+def as_recorded(files: Files, photos: Digests) -> Files:
+    """The very photos of a run that is resumed, in their order and their classes of then."""
+    order = files.digests.argsort(kind="stable")
     known = files.digests[order]
+    classes = {}
     for label, digests in photos.items():
-        classes[label] = order[np.searchsorted(known, digests.numpy()).clip(max=len(order) - 1)]
-        if lost := int((files.digests[classes[label]] != digests.numpy()).sum()):
+        classes[label] = order[known.searchsorted(digests).clip(max=len(order) - 1)]
+        if lost := int((files.digests[classes[label]] != digests).sum()):
             raise ValueError(
                 f"{files.root} lacks {lost} of the photos of {label} that the resumed run trains on: "
                 "restore them, or go on with --init and another --out."
@@ -63,34 +106,21 @@ def as_recorded(files: Files, photos: Photos) -> Files:
     return files.only(classes)
 
 
-def training(files: Files | None, stored: dict[str, Any], root: Path, hold_out: bool) -> Files:
-    """What a run trains on. `stored` is the checkpoint that it resumes or fine-tunes, or empty."""
-    if files is None:
-        raise ValueError(f"{root} has no train folder: give a folder with training images.")
-    if "training" in stored:
-        return as_recorded(files, stored["photos"])
-    if copies := len(files) - len(distinct(files).rows()):
-        say(f"Counting {copies} identical file(s) once.")
-    return without_a_fifth(files, learned(stored)) if hold_out else distinct(files)
+def differences(files: Files, *then: Digests) -> list[str]:
+    """How a folder differs from the records that a run made of it, in words."""
+    nothing = np.zeros(0, np.int64)
+    everything = np.unique(np.concatenate([nothing, *(digests for one in then for digests in one.values())]))
+    new, moved = Counter[str](), Counter[str]()
+    for label, digests in record(files).items():
+        strangers = np.setdiff1d(digests, np.concatenate([one.get(label, nothing) for one in then]))
+        elsewhere = int(np.isin(strangers, everything).sum()) if len(strangers) else 0
+        moved[label] = elsewhere
+        new[label] = len(strangers) - elsewhere
 
+    def told(counts: Counter[str], what: str) -> list[str]:
+        known = {label for one in then for label in one}
+        places = [label if label in known else f"the new class {label}" for label, _ in (+counts).most_common(3)]
+        more = " and elsewhere" if len(+counts) > 3 else ""
+        return [f"{counts.total()} {what} {', '.join(places)}{more}"] if places else []
 
-def held_out(files: Files | None, stored: dict[str, Any], root: Path) -> Files:
-    """The files that the checkpoint `stored` has not learned from."""
-    if files is None:
-        raise ValueError(f"{root} has no train or val folder: give the folder of the split to use.")
-    if stored["photos"] is None and files.root == find_splits(root).get("train"):
-        raise ValueError(f"{stored['path']} may have been trained on {files.root}: add the val folder beside it.")
-    unseen = distinct(files, without=learned(stored))
-    if not unseen.classes:
-        raise ValueError(f"The model was trained on every photo in {files.root}: held-out photos must be new ones.")
-    return unseen
-
-
-def in_tree(files: Files, classes: Collection[str]) -> Files:
-    """Held-out photos of a class that the tree lacks could only count as wrong results."""
-    known = files.only({label: rows for label, rows in files.classes.items() if label in classes})
-    if not known.classes:  # scoring then says what is missing
-        return files
-    if strays := ", ".join(sorted(set(files.classes) - set(known.classes))):
-        say(f"Leaving out held-out classes of {files.root} that are not in the tree: {textwrap.shorten(strays, 300)}")
-    return known
+    return told(new, "new photo(s) in") + told(moved, "photo(s) moved to")

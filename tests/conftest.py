@@ -26,7 +26,7 @@ def elsewhere(tmp_path, monkeypatch):
 def common(home):
     """Flags of a small run on photos, whatever its preset."""
     data = ["--dataset", "folder", "--data", home / "my photos", "--cache", home / "cache", "--device", "cpu"]
-    return [*data, "--encoder", home / "dino", *shlex.split(f"--encoder-size 28 --feature-dim 16 {SMALL}")]
+    return [*data, "--encoder", home / "dino", *shlex.split(f"--encoder-size 28 {SMALL}")]
 
 
 @pytest.fixture(scope="session")

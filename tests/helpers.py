@@ -21,9 +21,11 @@ from torch import nn
 
 from model import ViT
 from nanovicis.checkpoint import load
+from nanovicis.machine import Compute
 from nanovicis.pretrained import vae_half
 
 ROOT = Path(__file__).resolve().parents[1]
+CPU = Compute(torch.device("cpu"))
 CLASSES = ["animal/cat", "animal/dog/husky", "animal/dog/pug", "vehicle/bus", "vehicle/café car"]
 COLOURS = [(210, 50, 50), (50, 210, 50), (50, 50, 210), (210, 210, 50), (50, 210, 210), (210, 50, 210)]
 
@@ -64,7 +66,7 @@ def torchrun(*options, port=None):
 
 
 def weights(run):
-    return load(Path(run, "ckpt.pt"), None)["weights"]
+    return load(Path(run, "ckpt.pt"), None).weights
 
 
 def write_photos(root, classes=CLASSES, count=6, seed=0, suffix="png"):
@@ -77,6 +79,13 @@ def write_photos(root, classes=CLASSES, count=6, seed=0, suffix="png"):
             pixels = colour + rng.uniform(-40, 40, (30, 40, 3))
             Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{n}.{suffix}")
     return root
+
+
+def retag(folder):
+    """Give every picture other bytes and the same pixels."""
+    for path in folder.rglob("*.*"):
+        path.write_bytes(path.read_bytes() + b"a comment")
+    return folder
 
 
 def seeded_by_name(tensors):
@@ -128,7 +137,11 @@ def scores(ckpt, *flags):
 
 
 def training(run):
-    return load(Path(run, "ckpt.pt"), None, training=True)["training"]
+    return load(Path(run, "ckpt.pt"), None, training=True).progress
+
+
+def steps_done(run):
+    return len(training(run).losses) if Path(run, "ckpt.pt").exists() else 0
 
 
 def nearest_class(picture):
@@ -137,16 +150,30 @@ def nearest_class(picture):
     return CLASSES[np.abs(colour - COLOURS[: len(CLASSES)]).sum(1).argmin()]
 
 
-def toy_with_backgrounds(clone):
-    """A copy of the code with the first exercise of docs/changing.md done, by applying that page's diff."""
-    for name in "toy", "nanovicis":
+def section(title):
+    """A part of docs/changing.md."""
+    return re.search(rf"^## {title}.*?(?=^## |\Z)", (ROOT / "docs/changing.md").read_text("utf-8"), re.S | re.M)[0]
+
+
+def copy_of_the_code(clone):
+    for name in "toy", "nanovicis", "experiments":
         shutil.copytree(ROOT / name, clone / name)
     for path in ROOT.glob("*.py"):
         shutil.copy(path, clone)
-    text = (clone / "toy/make_shapes.py").read_text()
-    for hunk in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/changing.md").read_text("utf-8"), re.S):
+    return clone
+
+
+def with_the_exercise(title, file):
+    """A copy of the code, in which an exercise of docs/changing.md is done by applying its diff to one file."""
+    clone = copy_of_the_code(Path("clone"))
+    text = (clone / file).read_text()
+    for hunk in re.findall(r"```diff\n(.*?)```", section(title), re.S):
         old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] in signs) for signs in (" -", " +"))
         assert text.count(old) == 1
         text = text.replace(old, new)
-    (clone / "toy/make_shapes.py").write_text(text)
+    (clone / file).write_text(text)
     return clone
+
+
+def toy_with_backgrounds():
+    return with_the_exercise("First exercise", "toy/make_shapes.py")

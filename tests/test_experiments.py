@@ -7,31 +7,31 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CLASSES, nearest_class, refusal, script, write_photos
+from helpers import CLASSES, CPU, nearest_class, refusal, script, write_photos
 from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from experiments import bench, concept_space, edits, few_shot, fisher, generalise, interpolate, two_objects
+from experiments import bench, concept_space, edits, few_shot, fisher, generalise, interpolate, timing, two_objects
 from experiments.study import Study, principal_axes
 from experiments.transformations import Transformations
 from experiments.validation_loss import TIMES, losses
 from experiments.visual_prompting import VisualPrompting
-from model import PRESETS
 from nanovicis import hierarchy
 from nanovicis.checkpoint import load
 from nanovicis.images import read_image
+from nanovicis.machine import Machine
+from nanovicis.presets import PRESETS
 from sample import Sampler
 from test_vicis import SMALL, TREE, random_batch, woken
 from toy.autoencoder import Autoencoder
-from toy.episodes import is_held_out
+from toy.dataset import is_held_out
 from toy.make_shapes import LABELS
 
 
@@ -127,7 +127,29 @@ def test_the_studies_of_a_model_that_has_learned(learned_run, monkeypatch, grids
     sheet = Image.open(learned_run / "interpolation.png")
     ends = [sheet.crop((left, 28, left + 72, 100)) for left in (16, 16 + 6 * 76)]
     assert list(map(nearest_class, ends)) == ["vehicle/bus", "vehicle/café car"]
-    assert "is no concept" in refusal("experiments/interpolate.py", "--ckpt", learned_run / "ckpt.pt")
+    assert "is no concept" in refusal("experiments/interpolate.py", "--ckpt", learned_run / "ckpt.pt", "--concept", "x")
+    for seed in range(5):  # with no names given
+        study("generalise", learned_run, "--seed", seed, "--flow-steps", 1)
+        assert [title for title, *_ in grids[-1]] == [hierarchy.TOP, "animal/dog", "animal/dog, query outside"]
+        assert not any(query in context for _, context, query, _ in grids[-1])
+
+
+def test_the_ends_of_an_interpolation_name_their_concept(home, toy_run):
+    study("interpolate", toy_run, "--cache", home / "cache", "--ends", "red", "blue")
+    assert json.loads((toy_run / "interpolation.json").read_text())["title"] == "colour, from red to blue"
+    values = {"shoes": {"shoes/boot": [], "shoes/clog": []}, "size": {"0": [], "1": [], "2": []}}
+    assert interpolate.find_ends(values, None, ["clog", "boot"]) == ["shoes", "shoes/clog", "shoes/boot"]
+    assert interpolate.find_ends(values, None, None) == ["size", "0", "2"]
+
+
+def test_runs_are_compared_over_their_seeds(tiny, capsys):
+    for name, flags in ("a-0", []), ("a-1", ["--seed", 1]), ("$b$-0", ["--lr", 0.02]):
+        script("train.py", *tiny, *flags, "--final-score", "--out", f"runs/{name}")
+    low, high = sorted(json.loads(Path(f"runs/a-{n}/scores.json").read_text())["per_concept"] for n in (0, 1))
+    script("experiments/compare.py", "runs/a-*", "runs/$b$-0")
+    output = capsys.readouterr().out
+    assert re.search(r"^ +a +\$b\$ lr=0.02\nruns +2 +1$", output, re.M) and Path("runs/compare.png").exists()
+    assert f"{(low + high) / 2:.1f} ({low:.1f} to {high:.1f})" in output
 
 
 def test_generalise_counts_what_retrieval_finds(retrieval_run, capsys):
@@ -153,7 +175,7 @@ def test_a_flat_folder_is_grouped_by_its_looks_and_then_trains(home, common, mon
     data = write_photos(Path("flat"), ["cherry", "plum", "tomato", "violet"])
     script("experiments/group_classes.py", "--data", data, "--encoder", home / "dino")
     script("train.py", *common, "--latent-channels", 8, "--data", data, "--hierarchy", "tree.json")
-    tree = load("runs/folder/ckpt.pt")["tree"]
+    tree = load("runs/folder/ckpt.pt").concepts
     assert [tree[group] for group in tree[hierarchy.TOP]] == [["cherry", "tomato"], ["plum", "violet"]]
 
 
@@ -175,8 +197,7 @@ def test_the_benchmark_gives_each_variant_its_own_time(monkeypatch):
         return 1 + sum(len(call.args[1]) for call in spy.call_args_list)
 
     monkeypatch.setattr(bench, "seconds", seconds)
-    args = SimpleNamespace(set_size=4, compile=False, recompute=False, seconds=1, busy=False)
-    figures = bench.time_training(replace(PRESETS["toy"], sets=2, pairs=3), args, torch.device("cpu"))
+    figures = bench.time_training(replace(PRESETS["toy"], sets=2, pairs=3), Machine(), CPU, 4, 1)
     assert (figures["seconds_ours"], figures["seconds_cached"], figures["speedup"]) == (1, 1, 1 + 2 * (4 + 3 + 3))
 
 
@@ -189,8 +210,8 @@ def test_the_benchmark_sets_sampling_against_a_product_on_the_same_machine(monke
         return flops[-1] / 1e9 / ((len(flops) + 1) // 2)
 
     flops = []
-    monkeypatch.setattr(bench, "seconds", seconds)
-    figures = bench.time_sampling(SMALL, SimpleNamespace(seconds=1), torch.device("cpu"))
+    monkeypatch.setattr(timing, "seconds", seconds)
+    figures = bench.time_sampling(SMALL, CPU, 1)
     assert (figures["median_product_gflops"], figures["sampling_share_of_that_rate"]) == pytest.approx((5, 1))
     assert figures["seconds_to_sample_a_latent"] == pytest.approx(SMALL.flow_steps * flops[0] / 5e9)
 
@@ -244,7 +265,7 @@ def test_both_layouts_of_pairs_give_the_same_pictures_and_train(tiny):
     colours = [read_image(picture, 8)[:, 4, 4].tolist() for picture in edits.PairFiles(Path("edits"))]
     assert colours == [[255, 0, 0], [0, 0, 255]] * 6
     script("experiments/transformations.py", *tiny, "--data", "edits")
-    assert load("runs/transformations/ckpt.pt", "Transformations")["tree"] == {hierarchy.TOP: ["apart", "task/group"]}
+    assert load("runs/transformations/ckpt.pt", "Transformations").concepts == {hierarchy.TOP: ["apart", "task/group"]}
     Path("edits/apart/0_before.png").unlink()
     assert "0_AFTER.png has no partner" in refusal(
         "experiments/transformations.py", *tiny, "--data", "edits", "--out", "b"

@@ -10,11 +10,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import CLASSES, write_photos
+from helpers import CLASSES, refusal, script, write_photos
 from PIL import Image, ImageCms
 
 from nanovicis import hierarchy
-from nanovicis.folders import list_split
+from nanovicis.folders import like_splits, list_split
 from nanovicis.images import open_image, read_image
 from nanovicis.predictions import read_predictions
 
@@ -153,9 +153,65 @@ def test_a_train_can_be_a_class_and_splits_below_the_top_are_refused():
     assert list_split(write_photos(Path("things"), classes, 1), "train", True).labels() == classes
     with pytest.raises(ValueError, match=r"cat/train and .*cat/val are splits"):
         list_split(write_photos(Path("pets"), ["cat/train", "cat/val", "dog/train", "dog/val"], 1), "train", True)
-    for one, other in ("train", "dev"), ("train", "val_set"), ("learn", "eval"), ("photos", "holdout"):
-        with pytest.raises(ValueError, match="are splits"):
-            list_split(write_photos(Path(f"with {other}"), [f"{one}/cat", f"{other}/cat"], 1), "train", True)
+
+
+def paths(*folders):
+    """From "a/x,y", the classes a/x and a/y."""
+    return [
+        top + slash + name for top, slash, names in (f.rpartition("/") for f in folders) for name in names.split(",")
+    ]
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["TrainImages/cat,dog", "TestImages/cat,dog"],
+        ["trainA/cat,dog", "testA/Cat,Dog"],
+        ["fold1/pets/cat,dog", "fold2/pets/cat,dog"],
+        ["gallery/a,b,c,d,e,f", "query/a,b"],
+        ["all/images/cat,dog", "all/segmentations/cat,dog"],
+        ["learn/cat,dog", "eval/animals/cat,dog"],
+        ["train/cat,dog", "test_images"],
+        ["sorted/pets/cat,dog", "sorted/cars/bus,van", "unlabeled/images"],
+        ["train/cat,dog", "pool/monday,tuesday"],
+        ["cars/bus,van", "pets/day/cat,dog", "pets/night/cat,dog"],
+    ],
+)
+def test_splits_show_by_their_shape_whatever_they_are_called(folders):
+    assert len(like_splits(paths(*folders), has_splits=False)) == 2
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["vehicle/train,bus", "animal/cat,dog"],
+        ["animal/cat,other", "vehicle/bus,other"],
+        ["animal/cat/images", "animal/dog/images", "vehicle/bus/images", "vehicle/car/images"],
+        ["bag", "shoes/boot,sandal", "clothes/dress", "clothes/tops/coat,shirt"],
+    ],
+)
+def test_a_tree_is_not_taken_for_splits(folders):
+    assert like_splits(paths(*folders), has_splits=False) == []
+
+
+def test_an_ambiguous_folder_is_refused_before_caching_and_one_flag_takes_it(tiny, capsys):
+    flags = [
+        *tiny,
+        "--data",
+        write_photos(Path("shop"), paths("men/shirts,shoes", "women/shirts,shoes")),
+        "--cache",
+        "c",
+    ]
+    assert "men and women look more like splits" in refusal("train.py", *flags) and not Path("c").exists()
+    script("train.py", *flags, "--as-tree", "--steps", 1)
+    assert "3 concepts over 4 classes:\n  men: shirts, shoes\n" in capsys.readouterr().out
+
+
+def test_an_empty_table_of_validation_labels_is_refused():
+    write_photos(Path("in/train"), WNIDS)
+    (write_photos(Path("in/val"), ["images"]) / "val_annotations.txt").touch()
+    with pytest.raises(ValueError, match=r"val_annotations.txt gives no picture a class"):
+        list_split(Path("in"), "val", nested=False)
 
 
 def test_accents_match_however_they_are_encoded():
@@ -168,7 +224,7 @@ def test_accents_match_however_they_are_encoded():
 def test_folders_become_the_tree_and_a_lone_child_takes_its_parents_place():
     tree = hierarchy.from_folders(CLASSES).restrict(set(CLASSES) - {"animal/dog/pug"})
     assert tree.children["animal"] == ["animal/cat", "animal/dog/husky"]
-    assert tree.unrelated("animal") == ["vehicle"] and tree.unrelated(hierarchy.TOP) == []
+    assert tree.related("animal/cat", hierarchy.TOP) and not tree.related("animal", "vehicle")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -218,6 +274,9 @@ def test_a_wordnet_that_nltk_refuses_is_no_failed_download(monkeypatch):
         vars(sys.modules["nltk.corpus"]), "wordnet", mock.Mock(**{"ensure_loaded.side_effect": LookupError})
     )
     with pytest.raises(OSError, match="Cannot download"):
+        hierarchy.wordnet.__wrapped__()
+    monkeypatch.setenv("https_proxy", "http://localhost:1")
+    with pytest.raises(OSError, match="NLTK_ALLOW_PROXIED_URLOPEN"):
         hierarchy.wordnet.__wrapped__()
     Path("here/corpora/wordnet").mkdir(parents=True)
     with pytest.raises(OSError, match="refuses the WordNet in here/corpora/wordnet"):

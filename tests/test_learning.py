@@ -6,10 +6,12 @@ python tests/test_learning.py FASHION CKPT...    # the figures of docs/results.m
 NANOVICIS_FASHION names the folder FASHION, which holds the four files of Fashion-MNIST.
 """
 
+import csv
+import json
 import os
-import re
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -24,15 +26,16 @@ from torch import nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from helpers import ROOT, finish, script, start, toy_with_backgrounds
 
-from eval import Trials, open_model, photo_scores
+from eval import open_model, photo_scores
 from experiments.visual_prompting import VisualPrompting
 from model import VICIS
 from nanovicis.checkpoint import load
-from nanovicis.flags import eval_flags
+from nanovicis.datasets import Source
 from nanovicis.hierarchy import TOP
 from nanovicis.images import read_images
-from nanovicis.optim import descend, schedule
 from nanovicis.report import with_intervals
+from nanovicis.trials import Scoring, Trials
+from sample import Opening
 from toy.make_fashion import FOLDERS, read_split
 
 pytestmark = pytest.mark.slow
@@ -41,9 +44,14 @@ FASHION = os.environ.get("NANOVICIS_FASHION")
 
 def toy_table(root):
     finish(start(root / "toy/make_shapes.py"))
-    print(output := finish(start(root / "train.py", "--dataset", "toy")))
-    rows = re.findall(r"^ *([a-z][a-z +,]*?)   +([\d.]+)(?: ± \S+ +([\d.]+))?", output, re.M)
-    return {name: float(accuracy) for name, accuracy, _ in rows}, {name: float(x) for name, _, x in rows if x}
+    print(finish(start(root / "train.py", "--dataset", "toy")))
+    rows = {name.strip(): row for name, row in json.loads(Path("runs/toy/scores.json").read_text())["rows"].items()}
+    return ({name: row.get(key) for name, row in rows.items()} for key in ("accuracy", "entropy"))
+
+
+def last_set_gain(run):
+    with open(f"{run}/log.csv") as file:
+        return float(list(csv.DictReader(file))[-1]["set_gain"])
 
 
 def test_the_default_toy_run_learns_every_attribute():
@@ -51,10 +59,11 @@ def test_the_default_toy_run_learns_every_attribute():
     assert accuracy["one concept"] >= 99 and accuracy["two concepts"] >= 98 and accuracy["three concepts"] >= 90
     assert min(entropy["one concept"], entropy["two concepts"]) >= 1.93
     assert accuracy["one concept, query off the grid"] >= 90 and accuracy["one concept, wrong context"] < 25
+    assert last_set_gain("runs/toy") > 0.1
 
 
 def test_the_toy_learns_a_background_that_is_added_to_its_table():
-    accuracy, _ = toy_table(toy_with_backgrounds(Path("clone")))
+    accuracy, _ = toy_table(toy_with_backgrounds())
     assert (
         accuracy["background"] >= 95 and min(accuracy[name] for name in ("shape", "size", "position", "colour")) >= 80
     )
@@ -76,19 +85,22 @@ def fashion_judge(source):
     for step in range(2000):
         batch = torch.randint(len(labels), (64,))
         F.cross_entropy(cnn(pictures[batch]), labels[batch]).backward()
-        descend(cnn, [adam], schedule(step, 2000, 50, 0.5))
+        nn.utils.clip_grad_norm_(cnn.parameters(), 1.0)
+        adam.param_groups[0]["lr"] = 4e-3 * min((step + 1) / 50, 1, (2000 - step) / 1000)
+        adam.step()
+        adam.zero_grad()
     return lambda pictures: [FOLDERS[i] for i in cnn(greys(pictures)).argmax(1)]
 
 
-def fashion_figures(judge, ckpt, *flags):
-    """On eval.py's episodes, 100 a task."""
-    kind = VICIS if load(ckpt, None)["kind"] == "VICIS" else VisualPrompting
-    args = eval_flags("").parse_args(["--ckpt", str(ckpt), "--episodes", "100", *flags])
-    sampler, dataset, photos = open_model(args, kind)
-    trials, drawn = Trials(dataset, photos, args), []
+def fashion_figures(judge, ckpt, episodes=100, **settings):
+    """On eval.py's episodes, 100 a task. The `settings` replace those of the checkpoint's sampling."""
+    kind = VICIS if load(ckpt, None).kind == "VICIS" else VisualPrompting
+    sampler, dataset, photos = open_model(Opening(ckpt=Path(ckpt)), Source(), kind)
+    sampler.config = replace(sampler.config, **settings)
+    trials, drawn = Trials(dataset, photos, Scoring(episodes=episodes, guidance=sampler.config.eval_guidance)), []
 
     def answer(episodes):
-        drawn.append(sampler.decode(trials.latents(sampler, episodes)))
+        drawn.append(sampler.frozen.decode(trials.latents(sampler, episodes)))
         return judge(drawn[-1])
 
     results = trials.play("scoring", episodes := trials.draw(), answer)

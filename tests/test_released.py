@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import refusal, scores, script, seeded_by_name, weights, write_photos
 from PIL import Image
 
-from nanovicis import released
-from nanovicis.images import read_images
+from nanovicis import presets, released
+from nanovicis.images import read_images, to_pil
 from nanovicis.released import TAESD, ReleasedGenerator, ReleasedSetLearner
 from sample import Sampler
 
@@ -81,7 +82,7 @@ def their_shapes():
 
 @pytest.fixture(autouse=True)
 def theirs(elsewhere, monkeypatch):
-    monkeypatch.setattr(released, "CONFIG", replace(released.CONFIG, **SMALL))
+    monkeypatch.setattr(presets, "RELEASED", replace(presets.RELEASED, **SMALL))
     weights = seeded_by_name({name: torch.empty(shape) for name, shape in their_shapes().items()})
     gains = {"freqs": 100, "self_attn.scale": 10, "direction_in_proj.weight": 20, "conv.4.weight": 0.2}
     for ending, gain in gains.items():  # so that positions and the condition matter
@@ -97,7 +98,8 @@ def inputs(home):
 
 def test_known_answers(inputs):
     """Recorded from this code as it matched the authors' at full size."""
-    sampler, (context, query) = Sampler.load("model.pt"), inputs
+    sampler = Sampler.load("model.pt")
+    *context, query = to_pil(read_images([*sorted(inputs[0].iterdir()), inputs[1]], 32))
     latents = sampler.latents(sampler.tokens(context), sampler.features([query]), 1, None, 0)
     answers = [
         sampler.coordinates(context, query)[0],
@@ -107,6 +109,25 @@ def test_known_answers(inputs):
         100 * sampler.frozen.autoencoder.decoder(latents)[0, 0, 5, :4],
     ]
     np.testing.assert_allclose(np.stack(answers), ANSWERS, atol=2e-4)
+
+
+def test_pictures_are_resized_and_angles_rounded_as_the_authors_do(inputs):
+    frozen = Sampler.load("model.pt").frozen
+    Image.open(inputs[1]).resize((80, 80), Image.Resampling.NEAREST).save("large.png")
+    theirs = F.interpolate(read_images(["large.png"], 80).float(), 32, mode="bilinear", antialias=True)
+    for network in frozen.encoder, frozen.autoencoder:
+        assert (network.read(["large.png"]) - theirs).abs().max() <= 1
+    angles = torch.cat([30 * torch.randn(999, generator=torch.Generator().manual_seed(0)), 1 + torch.arange(9) / 256])
+    assert released.rounded_to_bf16(angles).equal(angles.bfloat16().float())
+
+
+def test_in_bf16_it_keeps_its_matrices_so_and_samples_nearly_the_same(inputs):
+    exact, rounded = (Sampler.load("model.pt", device="cpu", precision=precision) for precision in ("fp32", "bf16"))
+    assert rounded.model.generator.layers[0].ff.up_proj.weight.dtype == torch.bfloat16
+    assert rounded.model.query_map.weight.dtype == torch.float32
+    one, other = (s.latents(s.tokens(inputs[0]), s.features(inputs[1:]), 1, None, 0) for s in (exact, rounded))
+    assert other.dtype == torch.float32 and 0 < (one - other).norm() / one.norm() < 0.1
+    assert len(rounded.generate(*inputs, 1)) == len(rounded.coordinates(*inputs)) == 1
 
 
 def test_bf16_gives_nearly_the_same_velocity_and_gradients():
@@ -126,12 +147,12 @@ def test_the_name_downloads_once_and_says_so(monkeypatch, capsys):
     downloads = []
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: "model.pt" if downloads else None)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names: 1 / 0)
-    assert "Cannot download model.pt of CompVis/set-learner" in refusal("eval.py", "--ckpt", released.NAME)
+    assert "Cannot download model.pt of CompVis/set-learner" in refusal("eval.py", "--ckpt", presets.RELEASED_NAME)
     capsys.readouterr()
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names: downloads.append(names) or "model.pt")
     for _ in range(2):
-        Sampler.load(released.NAME)
-    assert downloads == [(released.NAME, "model.pt")] and capsys.readouterr().out.count("about 2 GB") == 1
+        Sampler.load(presets.RELEASED_NAME)
+    assert downloads == [(presets.RELEASED_NAME, "model.pt")] and capsys.readouterr().out.count("about 2 GB") == 1
 
 
 def test_it_may_lie_under_a_key_and_mix_precisions(theirs, inputs):

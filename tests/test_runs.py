@@ -9,19 +9,32 @@ import signal
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from helpers import ROOT, finish, free_port, refusal, scores, script, start, torchrun, training, weights, write_photos
+from helpers import (
+    ROOT,
+    finish,
+    free_port,
+    refusal,
+    scores,
+    script,
+    start,
+    steps_done,
+    torchrun,
+    training,
+    weights,
+    write_photos,
+)
 from PIL import Image
 
 import data
 from data import DATASETS
-from model import PRESETS, VICIS
+from model import VICIS
 from nanovicis.checkpoint import load
-from nanovicis.flags import should_compile, training_flags
+from nanovicis.parallel import should_compile
+from nanovicis.presets import PRESETS
 from nanovicis.runtime import prefetched
 from sample import Sampler
 
@@ -35,10 +48,6 @@ def unbroken(home, tiny):
     return home / "unbroken"
 
 
-def steps_done(run):
-    return len(training(run)["losses"]) if Path(run, "ckpt.pt").exists() else 0
-
-
 def await_step(process, run, step):
     while steps_done(run) < step:
         assert process.poll() is None, process.stdout.read()
@@ -47,8 +56,11 @@ def await_step(process, run, step):
 
 def assert_same_run(run, other):
     """Equal but for the order in which floats were added."""
-    torch.testing.assert_close(*(training(r)["losses"] for r in (run, other)), atol=1e-4, rtol=0)
-    torch.testing.assert_close(weights(run), weights(other), atol=3e-3, rtol=0)
+    torch.testing.assert_close(*(training(r).losses for r in (run, other)), atol=1e-4, rtol=0)
+    one, two = (
+        torch.cat([s["exp_avg"].flatten() for s in training(r).optimizers[0]["state"].values()]) for r in (run, other)
+    )
+    assert (one - two).norm() < 0.02 * one.norm()  # Adam's mean of the latest gradients
 
 
 def test_a_run_that_is_killed_and_then_stopped_resumes_exactly(tiny, unbroken):
@@ -61,7 +73,7 @@ def test_a_run_that_is_killed_and_then_stopped_resumes_exactly(tiny, unbroken):
     finish(start(TRAIN, *tiny, *LONG, "--out", "run", "--resume"))
     torch.testing.assert_close(weights("run"), weights(unbroken), atol=0, rtol=0)
     logs = [
-        [(*line.split(",")[:3], line.split(",")[-1]) for line in Path(r, "log.csv").read_text().splitlines()]
+        [(*line.split(",")[:3], *line.split(",")[6:]) for line in Path(r, "log.csv").read_text().splitlines()]
         for r in ("run", unbroken)
     ]
     assert logs[0] == logs[1] and len(logs[0]) == 3
@@ -111,10 +123,11 @@ def test_gradients_are_exchanged_once_a_step_and_the_group_ends_before_python():
     Path("count.py").write_text(f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
 import torch, train, types, weakref
-from nanovicis import runtime
+from nanovicis import machine, runtime
 from test_vicis import SMALL, random_batch, woken
-device, calls = runtime.pick_device("cpu"), []
-objective = train.make_objective(woken(), types.SimpleNamespace(set_tokens=lambda x: x), False, False)
+compute, calls = machine.pick_compute(machine.Hardware("cpu")), []
+frozen = types.SimpleNamespace(set_tokens=lambda x: x, compute=compute, device=compute.device, config=SMALL)
+objective = train.make_objective(woken(), frozen, machine.Machine())
 def count(_, bucket):
     calls.append(bucket.is_last())
     future = torch.futures.Future()
@@ -122,7 +135,7 @@ def count(_, bucket):
     return future
 objective.register_comm_hook(None, count)
 group = weakref.ref(runtime.patient_group())
-runtime.run(lambda: train.train_step(objective, [], [(1 / 6, random_batch()) for _ in range(3)], 1.0))
+runtime.run_script(lambda: train.train_step(objective, [], [(1 / 6, random_batch()) for _ in range(3)], 1.0))
 assert sum(calls) == 1, calls
 assert group() is None, "its threads can abort the exit"
 """)
@@ -147,10 +160,9 @@ def test_the_toy_resumes_exactly_with_its_fitted_autoencoder_and_muon(toy, monke
 
         patch.setattr(torch.nn.utils, "clip_grad_norm_", interrupted)
         script("train.py", *toy, "--out", "run")
-    assert steps_done("run") == 1 and len(training("run")["optimizers"]) == 2
+    assert steps_done("run") == 1 and len(training("run").optimizers) == 2
     script("train.py", *toy, "--out", "run", "--resume")
-    for part in "weights", "fitted":
-        torch.testing.assert_close(load("run/ckpt.pt")[part], load("unbroken/ckpt.pt")[part], atol=0, rtol=0)
+    torch.testing.assert_close(weights("run"), weights("unbroken"), atol=0, rtol=0)
 
 
 def test_one_run_owns_a_folder_and_a_second_ctrl_c_ends_a_stuck_one(tiny):
@@ -216,7 +228,7 @@ def test_a_preview_shows_held_out_photos_and_its_fault_ends_nothing(tiny, monkey
 
 def test_the_held_out_loss_has_fixed_noise_and_falls_as_the_model_learns(tiny, learned_run):
     def column(run):
-        return [float(row["held_out_loss"]) for row in csv.DictReader(training(run)["log"])]
+        return [float(row["held_out_loss"]) for row in csv.DictReader(training(run).log)]
 
     script("train.py", *tiny, "--out", "still", "--steps", 51, "--lr", 1e-12, "--muon-lr", 0)
     assert column("still")[0] == column("still")[1]
@@ -226,11 +238,11 @@ def test_the_held_out_loss_has_fixed_noise_and_falls_as_the_model_learns(tiny, l
 def test_without_a_compiler_the_default_goes_on_and_the_flag_is_refused(tiny, monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda *_: lambda _: 1 / 0)
     assert "torch.compile does not work here" in refusal("train.py", *tiny, "--compile")
-    monkeypatch.setattr("nanovicis.flags.compiler_fault", lambda _: "no Triton")
-    default, card = SimpleNamespace(compile=None), torch.device("cuda")
-    assert not should_compile(default, PRESETS["L"], card) and "eager mode" in capsys.readouterr().out
-    monkeypatch.setattr("nanovicis.flags.compiler_fault", lambda _: None)
-    assert [name for name, config in PRESETS.items() if should_compile(default, config, card)] == ["B", "L"]
+    monkeypatch.setattr("nanovicis.parallel.compiler_fault", lambda _: "no Triton")
+    card = torch.device("cuda")
+    assert not should_compile(None, 1024, card) and "eager mode" in capsys.readouterr().out
+    monkeypatch.setattr("nanovicis.parallel.compiler_fault", lambda _: None)
+    assert [name for name, config in PRESETS.items() if should_compile(None, config.width, card)] == ["B", "L"]
 
 
 def test_a_dataset_is_added_as_the_docs_say(common):
@@ -282,7 +294,7 @@ def test_hopeless_data_is_explained(tiny):
     assert "group_classes.py" in refusal("train.py", *tiny, "--data", write_photos(Path("flat"), ["a", "b", "c"]))
     (write_photos(Path("photos")) / "animal/fox").mkdir()
     assert "animal/fox is empty" in refusal("train.py", *tiny, "--data", "photos")
-    assert "make it above zero" in refusal("train.py", *tiny, "--sets", 0)
+    assert "--sets is 0: make it at least 1" in refusal("train.py", *tiny, "--sets", 0)
     assert "Cannot download" in refusal("train.py", *tiny, "--encoder", "not a name")
 
 
@@ -298,15 +310,10 @@ def test_unreadable_files_and_small_classes_are_reported_once_and_left_out(home,
 def test_an_export_is_small_private_and_fine_tunes(home, tiny_run):
     script("export.py", "--ckpt", tiny_run / "ckpt.pt", "--out", "small.pt")
     assert Path("small.pt").stat().st_size < 0.6 * (tiny_run / "ckpt.pt").stat().st_size
-    assert "my photos" not in load("small.pt")["data"]
+    assert "my photos" not in load("small.pt").seen.folder
     assert "pass --data" in refusal("eval.py", "--ckpt", "small.pt")
-    data = write_photos(Path("other"), ["a/x", "a/y", "b/x", "b/y"])
+    data = write_photos(Path("other"), ["a/w", "a/x", "b/y", "b/z"])
     still = ["--lr", 1e-9, "--muon-lr", 0, "--steps", 1]
     script("train.py", "--dataset", "folder", "--data", data, "--init", "small.pt", "--out", "run", *still)
     torch.testing.assert_close(weights("run"), weights(tiny_run))
-    assert "a" in load("run/ckpt.pt")["tree"]
-
-
-def test_help_explains_every_flag_with_its_default():
-    for action in training_flags("", DATASETS)._actions[1:]:
-        assert action.default is not None or "(" in action.help, action.dest
+    assert "a" in load("run/ckpt.pt").concepts

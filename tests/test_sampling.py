@@ -15,8 +15,10 @@ from helpers import ROOT, nearest_class, refusal, script, write_photos
 from PIL import Image, ImageChops, ImageOps
 from torch import nn
 
-from nanovicis.images import read_image
-from sample import Gallery, Sampler
+from nanovicis import images
+from nanovicis.gallery import Gallery
+from nanovicis.images import read_image, read_images
+from sample import Sampler
 
 
 @pytest.mark.parametrize("run", ["toy_run", "tiny_run"])
@@ -59,6 +61,9 @@ def test_the_notebook_lines_of_the_readme(home, toy_run):
     exec(lines, names)
     assert [picture.size for picture in names["pictures"]] == [(36, 36)] * 8
     assert names["coordinates"].shape == (1, 8)
+    directions = names["vicis"].directions(names["context"])
+    mapped = names["vicis"].model.query_map(names["vicis"].features([names["query"]])).numpy()
+    np.testing.assert_allclose(mapped @ directions.T, names["coordinates"], atol=1e-5)
     assert (names["vicis"].coordinates(names["context"], names["query"]) == names["coordinates"]).all()
 
 
@@ -112,8 +117,7 @@ def test_a_sample_that_was_renamed_is_the_users(flags):
 
 def test_guidance_that_is_no_number_is_refused(flags, tiny_run):
     for command in ["sample.py", *flags], ["eval.py", *flags[:2]]:
-        with pytest.raises(SystemExit, match="2"):
-            script(*command, "--guidance", "nan")
+        assert "--guidance is nan: make it a finite number" in refusal(*command, "--guidance", "nan")
     with pytest.raises(ValueError, match="finite"):
         Sampler.load(tiny_run / "ckpt.pt").generate(flags[3], flags[5], guidance=math.inf)
     assert not Path("samples").exists()
@@ -150,3 +154,15 @@ def test_ranking_puts_the_querys_instantiation_first(home, request, run):
     paths, scores = zip(*sampler.rank(context, photos / "vehicle/bus/0.png", photos), strict=True)
     assert len(paths) == 60 and list(scores) == sorted(scores, reverse=True)
     assert paths[0] == photos / "vehicle/bus/0.png" and all("vehicle" in path.parts for path in paths[:24])
+
+
+def test_the_command_prints_the_ranking_and_draws_the_best_but_no_input(home, retrieval_run, capsys, monkeypatch):
+    ckpt, photos = retrieval_run / "ckpt.pt", home / "my photos/val"
+    context, query = [photos / "animal/cat/1.png", photos / "vehicle/bus/1.png"], photos / "vehicle/bus/0.png"
+    ranked = [path for path, _ in Sampler.load(ckpt).rank(context, query, photos)]
+    shown = []
+    monkeypatch.setattr(images, "read_images", lambda paths, size: shown.append(paths) or read_images(paths, size))
+    script("sample.py", "--ckpt", ckpt, "--context", *context, "--query", query, "--rank", photos)
+    assert re.findall(r"^ *-?\d+\.\d{3}  (.*)$", capsys.readouterr().out, re.M) == list(map(str, ranked))
+    assert shown[-1] == [path for path in ranked if path not in [*context, query]][:8]
+    assert os.listdir("samples") == ["ranked.png"]

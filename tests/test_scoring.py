@@ -1,21 +1,27 @@
 """eval.py: its episodes, its judges, and which photos count as held out."""
 
+import io
 import json
 import shutil
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, finish, refusal, scores, script, start, torchrun, training, write_photos
+from helpers import ROOT, finish, refusal, retag, scores, script, start, torchrun, training, write_photos
+from PIL import Image
 
-from eval import Trials, open_model
+from eval import open_model
+from nanovicis import looks
 from nanovicis.checkpoint import load
-from nanovicis.flags import eval_flags
+from nanovicis.datasets import Source
 from nanovicis.folders import list_images, list_split
-from nanovicis.judges import LinearJudge
+from nanovicis.judges import Ridge
+from nanovicis.trials import Scoring, Trials
+from sample import Opening
 
 
 def test_the_context_steers_retrieval_and_two_ranks_score_as_one(home, retrieval_run):
@@ -51,28 +57,40 @@ def test_a_drawing_model_beats_its_control_under_the_linear_judge(learned_run):
 
 def test_no_photo_votes_for_itself_when_the_judge_has_no_others():
     features = torch.randn(40, 300, generator=torch.Generator().manual_seed(0))  # nothing to learn, room to memorise
-    frozen = SimpleNamespace(features=lambda _: features, encoder=SimpleNamespace(size=1))
-    images = SimpleNamespace(classes={"a": np.arange(20), "b": np.arange(20, 40)}, features=features.__getitem__)
-    images.files = SimpleNamespace(digests=np.arange(40))
-    judge, pictures, truth = LinearJudge(frozen, images, ""), torch.zeros(40, 3, 1, 1).byte(), np.repeat(["a", "b"], 20)
-    assert (judge(pictures) == truth).mean() > 0.85 > 0.65 > (judge(pictures, range(40)) == truth).mean()
+    images = SimpleNamespace(features=features.__getitem__, files=SimpleNamespace(digests=np.arange(40)))
+    images.frozen = SimpleNamespace(config=SimpleNamespace(feature_dim=300))
+    judge, truth = Ridge(images, {"a": np.arange(20), "b": np.arange(20, 40)}), np.repeat(["a", "b"], 20)
+    assert (judge(features) == truth).mean() > 0.85 > 0.65 > (judge(features, range(40)) == truth).mean()
+
+
+def test_the_linear_judge_weighs_a_rare_class_like_a_common_one():
+    features = torch.randn(1050, 1, generator=torch.Generator().manual_seed(0))
+    features[1000:] += 2
+    images = SimpleNamespace(features=features.__getitem__, files=SimpleNamespace(digests=np.arange(1050)))
+    images.frozen = SimpleNamespace(config=SimpleNamespace(feature_dim=1))
+    judge = Ridge(images, {"common": np.arange(1000), "rare": np.arange(1000, 1050)})
+    assert judge(torch.tensor([[0.7], [1.3]])) == ["common", "rare"]
 
 
 def test_every_option_of_the_papers_tables_reaches_the_episodes(tiny_run):
-    def trials(*flags):
-        args = eval_flags("").parse_args(map(str, ["--ckpt", tiny_run / "ckpt.pt", "--episodes", 20, *flags]))
-        return Trials(*open_model(args)[1:], args)
+    def trials(**options):
+        return Trials(*open_model(Opening(ckpt=tiny_run / "ckpt.pt"), Source())[1:], Scoring(episodes=20, **options))
 
-    clean, noisy = trials("--set-size", 3).draw(), trials("--set-size", 3, "--noise", 2).draw()
+    clean, noisy = trials(set_size=3).draw(), trials(set_size=3, noise=2).draw()
     changed = [
         sum(a != b for a, b in zip(x.context, y.context, strict=True)) for x, y in zip(clean, noisy, strict=True)
     ]
     assert max(changed) == 2 and np.mean(changed) > 1.9 and {len(trial.context) for trial in noisy} == {3}
     assert [trial.query for trial in clean] == [trial.query for trial in noisy]
     other = write_photos(Path("sketches"), count=2, seed=2)
-    elsewhere = trials("--subtree", "animal", "--context-data", other, "--query-data", other)
+    elsewhere = trials(subtree="animal", context_data=other, query_data=other)
     assert {trial.task[0] for trial in elsewhere.draw()} == {"animal", "animal/dog"}
     assert elsewhere.context.files.root == elsewhere.queries.files.root == other
+    usual, short = trials(), trials(effort=0.01)
+    assert len(usual.draw()) == 12 * 20 and len(short.draw()) == 12 * 2
+    labels = usual.photos.files.labels()
+    shown = {(trial.task[0], labels[row][:6]) for trial in usual.draw(wrong_context=True) for row in trial.context}
+    assert shown == {("animal", "vehicl"), ("animal/dog", "vehicl"), ("vehicle", "animal")}
 
 
 @pytest.fixture
@@ -90,7 +108,7 @@ def test_a_real_fifth_of_each_class_is_held_out_and_the_run_ends_with_its_score(
     train("--final-score")
     output = capsys.readouterr().out
     assert f"{5 * (count - fifth)} images train and {5 * fifth} are held out" in output and "wrong context" in output
-    assert {len(digests) for digests in load("run/ckpt.pt")["photos"].values()} == {count - fifth}
+    assert {len(digests) for digests in load("run/ckpt.pt").seen.photos.values()} == {count - fifth}
     assert ("too few to tell" in output) == (fifth < 5)
 
 
@@ -105,6 +123,62 @@ def test_a_photo_that_was_trained_on_is_never_held_out_whatever_it_is_called(tra
     assert held_out("--data", write_photos(Path("new"), count=7, seed=5)) == 35
     train("--init", shutil.move("run/ckpt.pt", "first.pt"), "--data", "new")
     assert held_out("--data", "photos") == 10  # a fine-tuned model remembers the first run's photos too
+
+
+def write_smooth_photos(root, count):
+    """Unlike noise, they survive being resized."""
+    for path in write_photos(root, count=count).rglob("*.png"):
+        Image.open(path).crop((0, 0, 8, 6)).resize((400, 300), Image.Resampling.BICUBIC).save(path)
+    return root
+
+
+def test_a_retagged_converted_or_resized_training_photo_is_never_held_out(train):
+    paths = sorted(write_smooth_photos(Path("photos"), 10).rglob("*.png"))
+    train()
+    script("export.py", "--ckpt", shutil.move("run/ckpt.pt", "whole.pt"), "--out", "run/ckpt.pt")
+    retag(Path("photos"))
+    assert held_out("--data", "photos", "--cache", "new") == 10
+    for path, suffix, size in zip(paths, cycle([".jpg", ".webp", ".gif"]), cycle([(128, 96), (224, 224)])):
+        Image.open(path).resize(size, Image.Resampling.BILINEAR).save(path.with_suffix(suffix))
+        path.unlink()
+    assert held_out("--data", "photos", "--cache", "newer") == 10
+
+
+def test_a_small_copy_beside_each_photo_changes_nothing(train):
+    paths = sorted(write_smooth_photos(Path("photos"), 10).rglob("*.png"))
+    train("--out", "alone")
+    for path in paths:
+        Image.open(path).resize((128, 96)).save(path.with_suffix(".jpg"))
+    train()
+    assert held_out() == 10 and training("run").losses.equal(training("alone").losses)
+
+
+def test_the_search_for_copies_finds_what_comparing_all_pairs_does(monkeypatch):
+    monkeypatch.setattr(looks, "BLOCK", 3)
+    rng = np.random.default_rng(0)
+    others = (rng.integers(40, 140, (300, 1)) + rng.integers(0, 80, (300, looks.CELLS))).astype(np.uint8)
+    copies = (others[::3] + rng.integers(-3, 4, (100, 1)) + rng.integers(-1, 2, (100, looks.CELLS))).astype(np.uint8)
+    copies[50:, 7] += 20  # one cell that differs clearly makes another photo
+    assert looks.first_copy(copies, others).tolist() == [*range(0, 150, 3), *[300] * 50]
+
+
+def test_a_node_that_is_held_out_never_trains_and_gets_its_own_rows(train, capsys):
+    write_photos(Path("photos"), count=20)
+    assert "--hold-out dog is not in the tree" in refusal("train.py", *train.args[1:], "--hold-out", "dog")
+    train("--hold-out", "animal/dog", "--steps", 3)
+    train("--hold-out", "animal/dog", "--resume")
+    assert set(load("run/ckpt.pt").seen.photos) == {"animal/cat", "vehicle/bus", "vehicle/café car"}
+    table = scores("run/ckpt.pt")
+    assert table["title"].startswith("12 held-out photos, 2 concepts") and "has changed" not in capsys.readouterr().out
+    assert table["rows"]["held out: animal/dog, raw DINOv2 neighbours"]["per_concept"] == 100
+    assert {"held out: animal/dog", "held out: animal/dog, wrong context"} < set(table["rows"])
+
+
+def test_a_table_is_printed_and_saved_in_an_encoding_that_lacks_its_letters(train, monkeypatch):
+    write_photos(Path("photos"), ["żółw/a", "żółw/b", "łoś/c", "łoś/d"], 10)
+    train()
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(printed := io.BytesIO(), "cp1252"))
+    assert "  żółw" in scores("run/ckpt.pt")["rows"] and b"\\u017c\xf3\\u0142w" in printed.getvalue()
 
 
 def test_without_its_val_folder_a_model_is_not_scored_on_training_photos(home, train):
@@ -148,4 +222,4 @@ def test_a_val_folder_that_cannot_be_used_does_not_stop_training(train, capsys):
     write_photos(Path("photos/train"))
     write_photos(Path("photos"), ["val"], seed=1)
     train("--final-score")
-    assert "cannot tell how well it does" in capsys.readouterr().out and len(training("run")["losses"]) == 6
+    assert "cannot tell how well it does" in capsys.readouterr().out and len(training("run").losses) == 6

@@ -16,21 +16,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, finish, script, start, torchrun, training, write_photos
+from helpers import CPU, ROOT, finish, script, start, torchrun, training, write_photos
 from PIL import Image
 
-from experiments.bench import random_batch, random_frozen
-from model import PRESETS, VICIS
+from experiments.timing import random_batch, random_frozen
+from model import VICIS
 from nanovicis import hierarchy
 from nanovicis.checkpoint import load
 from nanovicis.folders import list_images
 from nanovicis.images import read_images
+from nanovicis.machine import Machine
+from nanovicis.presets import PRESETS
 from nanovicis.pretrained import VAE, Classifier, DINOv2
 from sample import Sampler
 from train import make_objective, make_optimizers, train_step
 
 pytestmark = pytest.mark.slow
-CPU = torch.device("cpu")
 CASES, RELEASED = os.environ.get("NANOVICIS_CASES"), os.environ.get("NANOVICIS_RELEASED")
 
 
@@ -58,7 +59,7 @@ def test_the_vae_agrees_with_diffusers():
     from diffusers import AutoencoderKL
 
     source, pictures = PRESETS["L"].autoencoder, photos(128)
-    ours, theirs = VAE(source, 128), AutoencoderKL.from_pretrained(source).requires_grad_(False)
+    ours, theirs = VAE.load(source, 128), AutoencoderKL.from_pretrained(source).requires_grad_(False)
     latents = theirs.encode(pictures / 127.5 - 1).latent_dist.mean
     assert_agree(ours.encode(pictures), theirs.config.scaling_factor * latents)
     assert_agree(ours.decoder(latents), theirs.decode(latents).sample)
@@ -91,7 +92,7 @@ def test_imagenet_trains_is_scored_and_answers_two_objects(home, tiny):
     names = ["pug.n.01", "collie.n.01", "ambulance.n.01", "convertible.n.01"]
     data = write_photos(Path("imagenet"), [hierarchy.imagenet_classes()[name] for name in names], 20)
     script("train.py", *tiny, "--dataset", "imagenet", "--data", data, "--out", "run")
-    assert {"dog.n.01", "car.n.01"} < set(load("run/ckpt.pt")["tree"])
+    assert {"dog.n.01", "car.n.01"} < set(load("run/ckpt.pt").concepts)
     flags = ["--ckpt", "run/ckpt.pt", "--judge", home / "judge"]
     script("eval.py", *flags, "--json", "out.json")
     assert "copy the query" in json.loads(Path("out.json").read_text())["rows"]
@@ -122,15 +123,15 @@ def test_predictions_score_as_the_authors_code_does(case):
 def test_the_papers_preset_completes_a_step():
     config = replace(PRESETS["L"], sets=1, pairs=2)
     model, batch = VICIS(config), random_batch(config, 1, 2, cached=True)
-    objective = make_objective(model, random_frozen(config, CPU), False, True)
+    objective = make_objective(model, random_frozen(config, CPU), Machine(recompute=True))
     loss = train_step(objective, make_optimizers(model, config), [(1, batch)], 1.0)
     assert loss.item() == pytest.approx(2, rel=0.1) and model.generator.out.weight.any()
 
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("recompute", [False, True])
-def test_the_step_compiles_to_one_graph_for_each_set_size(monkeypatch, recompute):
-    small = {"encoder_size": 28, "feature_dim": 64, "width": 64, "depth": 1, "set_width": 64, "set_depth": 1}
+def test_the_blocks_of_a_network_share_one_graph_for_each_shape(monkeypatch, recompute):
+    small = {"encoder_size": 28, "feature_dim": 64, "width": 64, "depth": 3, "set_width": 64, "set_depth": 3}
     config, graphs = replace(PRESETS["L"], **small, image_size=32, latent_size=4, pairs=2), []
 
     def backend(graph, _):
@@ -140,18 +141,20 @@ def test_the_step_compiles_to_one_graph_for_each_set_size(monkeypatch, recompute
     torch._dynamo.reset()
     original = torch.compile
     monkeypatch.setattr(torch, "compile", lambda *a, **k: original(*a, **k, backend=backend, fullgraph=True))
-    objective = make_objective(model := VICIS(config), random_frozen(config, CPU), True, recompute)
+    monkeypatch.setattr("nanovicis.parallel.compiler_fault", lambda _: None)
+    machine = Machine(compile=True, recompute=recompute)
+    objective = make_objective(model := VICIS(config), random_frozen(config, CPU), machine)
     optimizers = make_optimizers(model, config)
     for size in [2, 3, 4, 5, 6] * 2:
         train_step(objective, optimizers, [(1, random_batch(config, 2, size, cached=True))], 1.0)
-    assert len(graphs) == 5
+    assert len(graphs) == 5 + 5 + 1  # the encoder's and the set learner's for each set size, and the generator's
 
 
 @pytest.mark.skipif(not RELEASED, reason="NANOVICIS_RELEASED is not set")
 def test_the_published_networks_compute_what_the_authors_code_does():
     ckpt, case = Path(RELEASED, "model.pt"), Path(RELEASED, "case")
     context, query, expected = sorted(case.glob("context_*.png")), case / "query.png", np.load(case / "expected.npz")
-    sampler, pixels = Sampler.load(ckpt, device="cpu", flow_steps=2), read_images([query], 256)
+    sampler, pixels = Sampler.load(ckpt, device="cpu", precision="fp32", flow_steps=2), read_images([query], 256)
     seen, tokens, noise = sampler.frozen.encoder(pixels)[0], sampler.tokens(context), sampler.noise(1, 0)
     condition = sampler.conditions(tokens, seen[:1], 1)
     ours = {
@@ -165,10 +168,12 @@ def test_the_published_networks_compute_what_the_authors_code_does():
         "latent": sampler.flow(condition, noise, 3)[0],
     }
     del sampler
-    ours["directions_commonality"] = Sampler.load(ckpt, device="cpu", commonality=True).model.directions(tokens)[0]
+    ours["directions_commonality"] = Sampler.load(
+        ckpt, device="cpu", precision="fp32", commonality=True
+    ).model.directions(tokens)[0]
     for name in expected:
         assert_agree(ours[name], torch.from_numpy(expected[name]))
-    flags = ["--ckpt", ckpt, "--context", *context, "--query", query, "--device", "cpu"]
+    flags = ["--ckpt", ckpt, "--context", *context, "--query", query, "--device", "cpu", "--precision", "fp32"]
     script("sample.py", *flags, "--flow-steps", 2, "--guidance", 3, "--seed", 0, "--samples", 1)
     np.testing.assert_allclose(
         *(np.asarray(Image.open(p), int) for p in ("samples/0.png", case / "sample.png")), atol=2
@@ -182,7 +187,38 @@ def test_inductor_follows_eager_mode_and_its_checkpoint_samples_without_it(home,
     script("train.py", *flags, "--out", "eager")
     launch = torchrun(f"--nproc_per_node={ranks}") if ranks > 1 else []
     finish(start(*launch, ROOT / "train.py", *flags, "--compile", "--out", "compiled"))
-    assert_agree(training("compiled")["losses"], training("eager")["losses"])
+    assert_agree(training("compiled").losses, training("eager").losses)
     inputs = home / "my photos/train/animal/cat", home / "my photos/val/vehicle/bus/0.png"
     ours, eager = (np.stack(Sampler.load(f"{run}/ckpt.pt").generate(*inputs)) for run in ("compiled", "eager"))
     np.testing.assert_allclose(ours.astype(int), eager, atol=2)
+
+
+@pytest.mark.compiles
+def test_compiled_blocks_under_two_ranks_and_several_buckets_have_eager_gradients():
+    Path("compare.py").write_text(f"""
+import copy, sys; sys.path.insert(0, {str(ROOT)!r})
+import torch, train
+from dataclasses import replace
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from experiments.timing import random_batch, random_frozen
+from nanovicis import machine, runtime
+from test_vicis import SMALL, woken
+config = replace(SMALL, width=512, depth=4, set_width=512, set_depth=2, feature_dim=64, pairs=2, orthogonal=False)
+frozen = random_frozen(config, machine.pick_compute(machine.Hardware("cpu", "fp32")))
+torch.manual_seed(0)
+eager = woken(config := frozen.config)
+compiled, buckets = copy.deepcopy(eager), set()
+objective = train.make_objective(compiled, frozen, machine.Machine(compile=True))
+objective.register_comm_hook(None, lambda state, bucket: buckets.add(bucket.index()) or allreduce_hook(state, bucket))
+def main():
+    for step in range(3):  # DDP sorts its buckets after the first
+        batches = [random_batch(config, 1, 2, cached=True) for _ in range(4)]
+        train.backward(objective, [(1 / 4, batch) for batch in batches[runtime.RANK :: 2]])
+        (sum(map(eager.loss, batches)) / 4).backward()
+        for (name, ours), theirs in zip(compiled.named_parameters(), eager.parameters()):
+            assert (ours.grad - theirs.grad).norm() <= 1e-3 * theirs.grad.norm(), name
+        compiled.zero_grad(), eager.zero_grad()
+    assert len(buckets) >= 4 and torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 3, buckets
+runtime.run_script(main)
+""")
+    assert "broadcast_buffers" not in finish(start(*torchrun("--nproc_per_node=2"), "compare.py"))

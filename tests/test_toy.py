@@ -5,6 +5,7 @@ import hashlib
 import shutil
 import socket
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,27 +15,29 @@ import torch
 from helpers import finish, refusal, start, toy_with_backgrounds
 from PIL import Image
 
-from model import PRESETS
+from eval import score_attributes
 from nanovicis import hierarchy
+from nanovicis.cache import Cache
 from nanovicis.checkpoint import load
-from nanovicis.flags import eval_flags
+from nanovicis.datasets import Source
 from nanovicis.folders import list_split
+from nanovicis.presets import PRESETS
+from nanovicis.splits import Seen
+from nanovicis.trials import Scoring
 from toy import make_fashion
-from toy.episodes import is_held_out
+from toy.dataset import Toy
 from toy.judge import clean_pictures
-from toy.make_shapes import LABELS
-from toy.score import score_toy
 
 
 def test_an_attribute_added_to_the_table_reaches_training_the_judge_and_the_score():
-    clone = toy_with_backgrounds(Path("clone"))
+    clone = toy_with_backgrounds()
     check = (
         "from toy.judge import *; assert (judge(clean_pictures()[::7]) == LABELS[::7]).all() and len(LABELS[0]) == 5"
     )
     finish(start("-c", f"import sys; sys.path.insert(0, 'clone'); {check}"))
     assert "Drew 9450 pictures" in finish(start(clone / "toy/make_shapes.py"))
     finish(start(clone / "train.py", "--steps", 1, "--fit-steps", 1, "--no-final-score"))
-    assert len(load("runs/toy/ckpt.pt")["tree"]["background"]) == 3
+    assert len(load("runs/toy/ckpt.pt").concepts["background"]) == 3
     assert "not trained on the attributes" in refusal("eval.py", "--ckpt", "runs/toy/ckpt.pt")
 
 
@@ -46,18 +49,24 @@ def test_pictures_of_an_earlier_table_are_refused(home, toy):
 
 
 def test_the_score_of_a_model_that_copies_its_query(home, toy, monkeypatch):
-    monkeypatch.setattr("toy.score.QUERIES", 20)
-    rows = np.array([row for row, label in enumerate(LABELS) if is_held_out(label)])
-    images = SimpleNamespace(rows=rows, tokens=torch.tensor, features=lambda rows: clean_pictures()[list(rows)])
-    sampler = SimpleNamespace(config=PRESETS["toy"], decode=lambda x: x, frozen=SimpleNamespace(features=lambda x: x))
+    monkeypatch.setattr("nanovicis.quiz.QUERIES", 20)
+    dataset = Toy(Source(data=home / "toy"), Cache(home / "cache"), Seen(), {})
+    files, pixels = dataset.held_out(), clean_pictures().flatten(1)
+    images = SimpleNamespace(
+        files=files, rows=files.rows(), tokens=torch.tensor, features=lambda rows: 1.0 * pixels[rows]
+    )
+    images.pictures = lambda rows, _: clean_pictures()[rows]
+    frozen = SimpleNamespace(features=lambda x: x.flatten(1), decode=lambda x: x.view(-1, 3, 36, 36), retrieves=False)
+    sampler = SimpleNamespace(config=replace(PRESETS["toy"], hold_out="shape+colour"), frozen=frozen)
     sampler.latents = lambda _, queries, samples, *__: queries.repeat_interleave(samples, dim=0)
-    table = score_toy(sampler, images, eval_flags("").parse_args([]), by_size=False).rows
+    table = score_attributes(sampler, dataset, images, Scoring(episodes=5, effort=1)).rows
+    assert table["held out: shape + colour"]["accuracy"] == 100 and "  shape + colour" not in table
+    assert table["held out: shape + colour, chance"]["accuracy"] == 2
     assert (table["three concepts"]["accuracy"], table["three concepts"]["entropy"]) == (100, 0)
     assert table["one concept, query off the grid"]["accuracy"] < 25  # a copy of a moved picture is no clean one
     assert table["one concept, chance"]["accuracy"] == pytest.approx(13.85, abs=0.01)
-    assert (
-        table["two concepts, chance"]["accuracy"] == pytest.approx(1.87, abs=0.01) and "one concept, the paper" in table
-    )
+    assert table["two concepts, chance"]["accuracy"] == pytest.approx((6 * 1.87 - 2) / 5, abs=0.01)
+    assert "one concept, the paper" in table
 
 
 def test_fashion_is_downloaded_checked_and_sorted_into_its_tree(monkeypatch):

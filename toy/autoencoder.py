@@ -4,13 +4,16 @@ It is fitted first, on pixels alone, and then frozen; it knows nothing of attrib
 instead, a small VICIS keeps one attribute whatever the context says.
 """
 
+import inspect
+import sys
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import Block, ViT, zero_linear
 from nanovicis.networks import Network, to_bytes
-from nanovicis.optim import Muon, descend, schedule
+from nanovicis.optim import Muon
 from nanovicis.runtime import progress
 
 PATCH, WIDTH, DEPTH, HEADS = 12, 64, 2, 4
@@ -42,17 +45,26 @@ def relative_error(painted: Tensor, pixels: Tensor) -> Tensor:
 
 
 class Autoencoder(Network):
+    needs_fit = True
+
     def __init__(self, size: int, channels: int, fit_steps: int):
         super().__init__(size, (channels, 1, 1))
         if size % PATCH:
             raise ValueError(f"The toy's autoencoder has patches of {PATCH} px: make --image-size a multiple of that.")
-        self.side, self.fit_steps = size // PATCH, fit_steps
+        self.side = size // PATCH
+        self.fit_steps = fit_steps
         self.vit = ViT(size, PATCH, WIDTH, DEPTH, HEADS, registers=0, eps=1e-6)
         nn.init.normal_(self.vit.position, std=0.5)
-        self.narrow, self.widen = nn.Linear(WIDTH, 2 * channels), nn.Linear(channels, WIDTH)
+        self.narrow = nn.Linear(WIDTH, 2 * channels)
+        self.widen = nn.Linear(channels, WIDTH)
         self.position = nn.Parameter(0.5 * torch.randn(self.side**2, WIDTH))
         self.blocks = nn.Sequential(*(Block(WIDTH, HEADS) for _ in range(DEPTH)))
         self.out = nn.Sequential(nn.LayerNorm(WIDTH), zero_linear(WIDTH, 3 * PATCH**2))
+
+    def fit_recipe(self) -> str:
+        """An edit of this file, or of the layers that it takes from model.py, asks for a new fit."""
+        code = inspect.getsource(sys.modules[__name__]), inspect.getsource(ViT), inspect.getsource(Block)
+        return f"{self.size} {self.shape} {self.fit_steps} {''.join(code)}"
 
     def posterior(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the log-variance of each picture's latent. Pixels run from 0 to 1."""
@@ -73,9 +85,10 @@ class Autoencoder(Network):
     def decode(self, latents: Tensor) -> Tensor:
         return to_bytes(self.paint(latents.flatten(1)))
 
-    def restores(self, images: Tensor) -> list[bool]:
+    def knows(self, images: Tensor) -> list[bool]:
         """Whether each picture comes back as it was, give or take a small move."""
-        pixels, restored = images / 255, self.decode(self.encode(images)) / 255
+        pixels = images / 255
+        restored = self.decode(self.encode(images)) / 255
         candidates = all_moves(restored).flatten(2, 3) + ground(restored)[:, :, None]
         errors = torch.stack([relative_error(candidate, pixels) for candidate in candidates.unbind(2)])
         return (errors.amin(0) < FAMILIAR).tolist()
@@ -84,6 +97,11 @@ class Autoencoder(Network):
         hidden = [p for name, p in self.named_parameters() if "blocks" in name and p.ndim == 2]
         rest = [p for name, p in self.named_parameters() if "blocks" not in name or p.ndim != 2]
         optimizers = [torch.optim.Adam(rest, 3e-3, betas=(0.9, 0.99), fused=True), Muon(hidden, 0.01)]
+
+        def rate(step: int) -> float:
+            return min((step + 1) / 30, 1, (self.fit_steps - step) / max(self.fit_steps / 2, 1))
+
+        schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate) for optimizer in optimizers]
         self.requires_grad_()
         for step in progress(range(self.fit_steps), desc="fitting the autoencoder", leave=False):
             pixels = images[torch.randint(len(images), (BATCH,))] / 255
@@ -93,5 +111,9 @@ class Autoencoder(Network):
             kl = (mean**2 + log_variance.exp() - 1 - log_variance).sum(1) / 2
             kl_weight = KL_WEIGHT * min(1, 2 * step / self.fit_steps)  # all at once, it would silence the latent
             (relative_error(painted, pixels) + kl_weight * kl).mean().backward()
-            descend(self, optimizers, schedule(step, self.fit_steps, warmup=30, decay=0.5))
+            nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+            for optimizer, schedule in zip(optimizers, schedules, strict=True):
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
         self.requires_grad_(False)

@@ -1,77 +1,112 @@
-"""The toy as a dataset: what `Photos` in data.py is for photos."""
+"""The toy as a dataset: a table of attributes, whose rows are the LABELS of make_shapes.py."""
 
-import argparse
 import math
+import zlib
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from nanovicis.cache import identified
-from nanovicis.checkpoint import Stored
+from nanovicis.attributes import Attributes
+from nanovicis.datasets import Dataset
 from nanovicis.folders import Files
-from nanovicis.hierarchy import Tree
+from nanovicis.frozen import Images
 from nanovicis.images import open_image, sheet, to_pil
+from nanovicis.networks import to_bytes
 from nanovicis.outputs import save_picture
-from nanovicis.report import Report
-from nanovicis.runtime import on_first_rank, say
-from toy.episodes import ToyEpisodes, is_held_out
+from nanovicis.report import Scores
+from nanovicis.runtime import say
+from nanovicis.splits import Seen
+from toy.autoencoder import moved
 from toy.judge import clean_pictures, judge
-from toy.make_shapes import ATTRIBUTES, LABELS, draw, filename, values_of
-from toy.score import score_toy
+from toy.make_shapes import ATTRIBUTES, LABELS, Label, draw, filename, values_of
+
+PAPER_ATTRIBUTES = {"shape": 5, "size": 7, "position": 9, "colour": 10}
+PAPER = {"one concept": {"accuracy": 90.96, "entropy": 1.88}, "two concepts": {"accuracy": 90.57, "entropy": 1.77}}
 
 
-class Toy:
+def is_held_out(label: Label) -> bool:
+    """A fixed tenth of the pictures, spread over every attribute, that no training ever sees."""
+    evenly = any(len(values) == 10 for values in ATTRIBUTES.values())  # otherwise, few sums end in zero
+    return (sum(label) if evenly else zlib.crc32(repr(label).encode())) % 10 == 0
+
+
+HELD_OUT = np.array([is_held_out(label) for label in LABELS])
+
+
+def toy_table(queries: np.ndarray) -> Attributes:
+    """Contexts and targets are training pictures, whatever the `queries` are."""
+    values = {name: list(map(str, values)) for name, values in ATTRIBUTES.items()}
+    return Attributes(values, np.array(LABELS), np.flatnonzero(~HELD_OUT), queries)
+
+
+class ToyFiles(Files):
+    def needed(self) -> np.ndarray:
+        return np.arange(len(self))
+
+
+class Toy(Dataset):
     preset = "toy"
     advice = "draw the toy first, with toy/make_shapes.py"
 
-    def __init__(self, root: Path, cache: str | Path, stored: Stored, tree_file: Path | None = None):
-        self.root, self.stored = root, stored
-        if tree_file:
-            raise ValueError(f"The toy's concepts are its attributes: leave out {tree_file}, or pass --dataset folder.")
-        if stored.get("tree") and stored["tree"] != self.trainable().children:
-            raise ValueError(f"{stored['path']} was not trained on the attributes of toy/make_shapes.py: train anew.")
-        self.all = identified(on_first_rank(self.listing), cache)
-
-    def listing(self) -> Files:
-        """In the order of LABELS, so that a row is a place there."""
+    def listing(self, split: str) -> Files | None:
+        if split == "val":
+            return None
+        if self.known and self.known != toy_table(HELD_OUT[:0]).children:
+            raise ValueError("The checkpoint was not trained on the attributes of toy/make_shapes.py: train anew.")
         for row, label in enumerate(LABELS):
             if not (path := self.root / filename(label)).is_file():
                 raise ValueError(f"{path} is missing: run toy/make_shapes.py, or for photos pass --dataset folder.")
             if row % 11 == 0 and open_image(path).tobytes() != draw(**values_of(label)).tobytes():  # a spot check
                 raise ValueError(f"{path} is not what toy/make_shapes.py draws now: run that again.")
-        return Files(self.root, [(filename(label), "val" if is_held_out(label) else "train") for label in LABELS])
+        return ToyFiles(self.root, [(filename(label), "") for label in LABELS])
 
-    def files(self, split: str) -> Files:
-        return self.all.only({"": self.all.classes[split]})
+    @cached_property
+    def seen(self) -> Seen:
+        """A rule says which pictures are held out, so an older checkpoint's record is not missed."""
+        return self.recorded if self.recorded.looks.any() else Seen()
 
-    def trainable(self, files: Files | None = None) -> Tree:
-        """Each attribute is a concept, over its values."""
-        return Tree({name: [f"{name} {value}" for value in values] for name, values in ATTRIBUTES.items()})
-
-    def episodes(self, images: Any) -> ToyEpisodes:
-        if images.table.complaints:
+    def part(self, rows: np.ndarray) -> Files:
+        files = self.read("train")
+        if len(files.rows()) < len(LABELS):
             raise ValueError(f"The toy needs every picture in {self.root}: draw it again with toy/make_shapes.py.")
-        return ToyEpisodes(images.rows.tolist())
+        return files.keeping(np.flatnonzero(rows))
 
-    def judges(self, frozen: Any) -> bool:
-        return not frozen.retrieves and frozen.config.image_size == clean_pictures().shape[-1]
+    def training(self) -> Files:
+        return self.part(~HELD_OUT)
 
-    def report_fit(self, held_out: Any, out: Path) -> None:
+    def resumed(self) -> Files:
+        return self.training()
+
+    def unseen(self) -> Files:
+        return self.part(HELD_OUT)
+
+    def concepts(self, files: Files) -> Attributes:
+        return toy_table(files.rows())
+
+    @property
+    def paper(self) -> dict[str, Scores]:
+        """Tab. A, for sets of 5, if these are the paper's attributes."""
+        return PAPER if {name: len(values) for name, values in ATTRIBUTES.items()} == PAPER_ATTRIBUTES else {}
+
+    def check_size(self, size: int) -> None:
+        if size != clean_pictures().shape[-1]:
+            raise ValueError(f"The toy's judge needs drawn pictures of --image-size {clean_pictures().shape[-1]}.")
+
+    def off_the_grid(self, rows: list[int], seed: int) -> Tensor:
+        """Those pictures, each moved by up to two pixels."""
+        return to_bytes(moved(clean_pictures()[rows] / 255, torch.Generator().manual_seed(seed)))
+
+    def report_fit(self, held_out: Images, out: Path) -> None:
         """No sample can be better than this first stage."""
-        if not self.judges(frozen := held_out.frozen):
+        frozen, pictures = held_out.frozen, clean_pictures()[held_out.rows.tolist()]
+        if frozen.retrieves or frozen.config.image_size != pictures.shape[-1]:
             return
-        pictures = clean_pictures()[held_out.rows.tolist()]
-        restored = frozen.autoencoder.decode(frozen.autoencoder.encode(pictures.to(frozen.device))).cpu()
+        restored = frozen.decode(frozen.latents(pictures))
         right = (judge(restored) == np.array(LABELS)[held_out.rows]).all(1)
         some = slice(None, None, math.ceil(len(pictures) / 12))
         rows = [("held out", [to_pil(pictures[some])]), ("restored", [to_pil(restored[some])])]
         save_picture(sheet(["the autoencoder alone"], rows), out / "restored.png")
         say(f"The autoencoder restores {right.mean():.1%} of the held-out pictures: see {out / 'restored.png'}")
-
-    def score(self, sampler: Any, images: Any, args: argparse.Namespace) -> Report:
-        if args.noise or args.context_data or args.query_data or args.subtree or args.episodes:
-            raise ValueError(f"{args.ckpt} was trained on the toy: leave out the flags that serve photos.")
-        if not self.judges(sampler.frozen):
-            raise ValueError(f"The toy's judge needs drawn pictures of --image-size {clean_pictures().shape[-1]}.")
-        return score_toy(sampler, images, args, by_size=args.ckpt is not None)

@@ -42,9 +42,12 @@ def judge(images: Tensor) -> np.ndarray:
     """uint8 pictures (B, 3, H, W) -> labels (B, attributes). A label is all -1 unless its picture is a clean one."""
     if len(images) > 250:  # parts that fit the processor's cache are faster
         return np.concatenate([judge(part) for part in images.split(250)])
-    (every, lengths, grounds, energies), pixels = templates(), images / 255
+    every, lengths, grounds, energies = templates()
+    pixels = images / 255
     nearest = (lengths - 2 * pixels.flatten(1) @ every.flatten(1).T).argmin(1)
-    clean, energy, inside = every[nearest], energies[nearest].sum(1), energies[nearest] > 0  # the object's cells
+    clean = every[nearest]
+    energy = energies[nearest].sum(1)
+    inside = energies[nearest] > 0  # the object's cells
 
     crisp = edges(clean - grounds[nearest])
     smeared = (edges(pixels - grounds[nearest]) * crisp).sum(1) < 0.7 * crisp.square().sum(1)

@@ -39,7 +39,7 @@ FOLDERS = [  # by label
 
 def read_file(name: str, source: Path | None) -> bytes:
     """One of the four published files, checked and unpacked."""
-    origin = source / name if source else f"{URL}/{name}"
+    origin = source.expanduser() / name if source else f"{URL}/{name}"
     try:
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(origin if source else urlretrieve(str(origin), Path(scratch, name))[0])
@@ -66,6 +66,7 @@ def main() -> None:
     add("--train", type=int, default=1000, help="training photos a class, of 6,000 (default: %(default)s)")
     add("--val", type=int, default=100, help="test photos a class, of 1,000 (default: %(default)s)")
     args = parser.parse_args()
+    out = args.out.expanduser()
     if min(args.train, args.val) < 1:
         parser.error("--train and --val must be at least 1")
     socket.setdefaulttimeout(60)
@@ -75,15 +76,15 @@ def main() -> None:
             pictures, labels = read_split(prefix, args.source)
             for label, folder in enumerate(FOLDERS):
                 for number in np.flatnonzero(labels == label)[:count]:
-                    photos[args.out / split / folder / f"{prefix}-{number:05}.png"] = pictures[number]
-        if others := sorted(set(args.out.rglob("*.png")) - set(photos)):
-            raise OSError(f"{args.out} holds other pictures, such as {others[0]}: choose another --out.")
+                    photos[out / split / folder / f"{prefix}-{number:05}.png"] = pictures[number]
+        if others := sorted(set(out.rglob("*.png")) - set(photos)):
+            raise OSError(f"{out} holds other pictures, such as {others[0]}: choose another --out.")
         for path, picture in photos.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(picture).save(path)
     except OSError as error:
         sys.exit(f"Error: {error}")
-    print(f"Wrote {len(photos)} photos to {args.out}")
+    print(f"Wrote {len(photos)} photos to {out}")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,9 @@ def draw(shape: str, size: int, position: int, colour: str) -> Image.Image:
 def stencil(shape: str, size: int) -> Image.Image:
     """How much of each pixel of a cell the object covers. Drawn 8 times larger, for smooth edges."""
     image = Image.new("L", (8 * CELL, 8 * CELL))
-    pen, middle, radius = ImageDraw.Draw(image), 4 * CELL, 2 * CELL * (1 + size / 6)
+    pen = ImageDraw.Draw(image)
+    middle = 4 * CELL
+    radius = 2 * CELL * (1 + size / 6)
     low, high = middle - radius, middle + radius - 1
     if shape == "square":
         pen.rectangle((low, low, high, high), 255)
@@ -71,10 +73,11 @@ def filename(label: Label) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default="data/toy", help="folder to draw into (default: %(default)s)")
-    out = parser.parse_args().out
+    out = parser.parse_args().out.expanduser()
     if len(ATTRIBUTES) < 2 or min(map(len, ATTRIBUTES.values())) < 2 or len(LABELS) < 30:
         sys.exit("Error: the toy needs two or more ATTRIBUTES, with two or more values each and 30 pictures in all.")
-    pictures, names = {filename(label): draw(**values_of(label)) for label in LABELS}, dict[bytes, str]()
+    pictures = {filename(label): draw(**values_of(label)) for label in LABELS}
+    names: dict[bytes, str] = {}
     for name, picture in pictures.items():
         if (twin := names.setdefault(picture.tobytes(), name)) != name:
             sys.exit(f"Error: {twin} and {name} look the same: let `draw` show every value of every attribute.")

@@ -1,0 +1,168 @@
+"""The dataset `table`: a folder of pictures, and a CSV that gives each picture's attributes."""
+
+import json
+import posixpath
+from collections import Counter, defaultdict
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from nanovicis.attributes import UNKNOWN, Attributes
+from nanovicis.datasets import Dataset
+from nanovicis.folders import Classes, Files, find_splits, walk
+from nanovicis.hierarchy import composed
+from nanovicis.runtime import say
+from nanovicis.tables import Sheet, read_sheet
+
+FEWEST = 10  # pictures of a value; and of a thousand pictures, it needs two
+EMPTY = {"", "na", "n/a", "#n/a", "nan", "null"}
+
+Cells = dict[str, str]  # heading -> value, for those that are not empty
+
+
+def tails(path: str) -> list[str]:
+    """a/b/c, b/c and c."""
+    parts = path.split("/")
+    return ["/".join(parts[i:]) for i in range(len(parts))]
+
+
+def count(things: list[str], what: str) -> None:
+    if things:
+        say(f"Leaving out {len(things)} {what}, such as {things[0]}")
+
+
+class Pictures:
+    """The pictures below a folder, by each name that a table may give them."""
+
+    def __init__(self, root: Path):
+        self.paths = [folder + name for folder, names, _ in walk(root) for name in names]
+        self.by_path = {composed(path): path for path in self.paths}
+        self.by_tail = defaultdict(list)
+        for spelling, path in self.by_path.items():
+            for tail in {*tails(spelling), *tails(posixpath.splitext(spelling)[0])}:
+                self.by_tail[tail].append(path)
+
+    def called(self, name: str, folder: str) -> list[str]:
+        """By a path from the table's `folder`; or else by the end of a path; or else by a longer path."""
+        name = posixpath.normpath(name.replace("\\", "/"))
+        if beside := self.by_path.get(posixpath.normpath(posixpath.join(folder, name))):
+            return [beside]
+        found = self.by_tail.get(name) or [self.by_path[tail] for tail in tails(name) if tail in self.by_path][:1]
+        return [path for path in found if path.startswith(f"{folder}/")] or found
+
+
+class Table(Dataset):
+    """A picture's class is its attributes, written as JSON."""
+
+    options = ("table", "attributes")
+
+    def sheets(self) -> list[Sheet]:
+        usual = [folder / "metadata.csv" for folder in (self.root, *find_splits(self.root).values())]
+        paths = [self.source.table] if self.source.table else [path for path in usual if path.is_file()]
+        if not paths or not paths[0].is_file():
+            raise ValueError(f"{(paths or usual)[0]} is not a file: pass --table with the CSV of these pictures.")
+        return [read_sheet(path, self.source.attributes or self.known) for path in paths]
+
+    def described(self) -> dict[str, Cells]:
+        """Each picture that has a row, with the columns that are asked for, or else all."""
+        pictures = Pictures(self.root)
+        found: dict[str, Cells] = {}
+        lines: dict[str, int] = {}
+        lost, overlong = [], []
+        for sheet in self.sheets():
+            headings = [heading for heading in sheet.header if heading]
+            key = sheet.column(next((name for name in headings if name.casefold() == "file_name"), headings[0]))
+            columns = [sheet.column(name) for name in self.source.attributes or self.known or headings]
+            here, top = sheet.path.resolve().parent, self.root.resolve()
+            folder = composed(here.relative_to(top).as_posix()) if here.is_relative_to(top) else "."
+            for row in sheet.rows:
+                where = f"{sheet.path}, line {row.line}"
+                paths = pictures.called(row.cell(key), folder)
+                if len(row.cells) > len(sheet.header):
+                    overlong.append(where)
+                elif len(paths) > 1:
+                    raise ValueError(f"{where}: {row.cell(key)} may be {paths[0]} or {paths[1]}; give its path.")
+                elif not paths:
+                    lost.append(f"{row.cell(key)} ({where})")
+                else:
+                    texts = {sheet.header[i]: " ".join(row.cell(i).split()) for i in columns if i != key}
+                    cells = {heading: text for heading, text in texts.items() if text.casefold() not in EMPTY}
+                    if found.setdefault(paths[0], cells) != cells:
+                        raise ValueError(f"{where}, and line {lines[paths[0]]} differ on {paths[0]}: keep one.")
+                    lines.setdefault(paths[0], row.line)
+        if not found:
+            raise ValueError(f"The column {sheet.header[key]} of {sheet.path} names no picture in {self.root}.")
+        count(overlong, "row(s) with more cells than headings")
+        count(lost, "row(s) with no picture")
+        count([path for path in pictures.paths if path not in found], "picture(s) with no row")
+        return found
+
+    def usable_values(self, described: list[Cells]) -> dict[str, dict[str, str]]:
+        """For each attribute, the values that are not rare, by their spelling in small letters."""
+        if self.known:
+            values = {name: [child.removeprefix(f"{name} ") for child in self.known[name]] for name in self.known}
+            return {name: {value.casefold(): value for value in values[name]} for name in values}
+        fewest = max(FEWEST, len(described) // 500)
+        usable = {}
+        for name in sorted({name for cells in described for name in cells}):
+            spellings = Counter(cells[name] for cells in described if name in cells)
+            counts = Counter(text.casefold() for text in spellings.elements())
+            common = {text.casefold(): text for text in sorted(spellings, key=lambda text: (spellings[text], text))}
+            common = {value: text for value, text in common.items() if counts[value] >= fewest}
+            kept = sum(counts[value] for value in common)
+            if len(common) > 1 and (self.source.attributes or 2 * kept >= len(described)):
+                usable[name] = common
+                rare = f"{len(counts) - len(common)} rare value(s) in {counts.total() - kept} cell(s)"
+                empty = f"{len(described) - counts.total()} empty cell(s)"
+                say(f"{name}: {len(common)} values on {kept} pictures, leaving out {rare} and {empty}.")
+        found = {name.casefold() for name in usable}
+        if unusable := [name for name in self.source.attributes if composed(name).casefold() not in found]:
+            raise ValueError(f"The column {unusable[0]} has no two values of {fewest} pictures each: leave it out.")
+        return usable
+
+    @cached_property
+    def classes(self) -> dict[str, str]:
+        """Of each picture that has a usable value."""
+        described = self.described()
+        usable = self.usable_values(list(described.values()))
+        classes = {}
+        for path, cells in described.items():
+            folded = {heading.casefold(): text.casefold() for heading, text in cells.items()}
+            values = {name: usable[name].get(folded.get(name.casefold(), "")) for name in usable}
+            if any(values.values()):
+                classes[path] = json.dumps({name: text for name, text in values.items() if text}, ensure_ascii=False)
+        if len(usable) < 2 or not classes:
+            raise ValueError(
+                f"The table of {self.root} gives {len(usable)} attribute(s), so a context would have nothing to say: "
+                f"it needs two columns, each with two values of {FEWEST} pictures or more."
+            )
+        return dict(sorted(classes.items()))
+
+    def listing(self, split: str) -> Files | None:
+        splits = {name: path.relative_to(self.root).as_posix() + "/" for name, path in find_splits(self.root).items()}
+        splits = {name: top for name, top in splits.items() if any(path.startswith(top) for path in self.classes)}
+        tops = {"train": splits.get("train"), "val": splits.get("val", splits.get("test"))} if splits else {"train": ""}
+        if (top := tops.get(split)) is None:
+            return None
+        return Files(self.root, [(path, label) for path, label in self.classes.items() if path.startswith(top)])
+
+    def groups(self, files: Files) -> Classes:
+        return {"": files.rows()}
+
+    def concepts(self, files: Files) -> Attributes:
+        cells = {label: json.loads(label) for label in files.classes}
+        values = {name: [child.removeprefix(f"{name} ") for child in self.known[name]] for name in self.known}
+        for name in () if values else sorted({name for one in cells.values() for name in one}):
+            values[name] = sorted({one[name] for one in cells.values() if name in one})
+        places = {name: {value: i for i, value in enumerate(values[name])} for name in values}
+        labels = np.full((len(files), len(values)), UNKNOWN)
+        for label, rows in files.classes.items():
+            labels[rows] = [places[name].get(cells[label].get(name, ""), UNKNOWN) for name in values]
+        return Attributes(values, labels, files.rows(), files.rows())
+
+    def resumed(self) -> Files:
+        asked = {composed(name).casefold() for name in self.source.attributes}
+        if asked and asked != {name.casefold() for name in self.known}:
+            raise ValueError(f"The resumed run has --attributes {' '.join(self.known)}: keep that, or use --init.")
+        return super().resumed()

@@ -1,0 +1,124 @@
+"""What is trained: the settings of a run beside the sizes of model.py, and the presets.
+
+Every default is the paper's, and is also what a checkpoint gets that is older than the setting.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from model import Sizes
+from nanovicis.setting import check_ranges, setting
+
+RELEASED_NAME = "CompVis/set-learner"
+
+
+@dataclass(frozen=True)
+class Architecture(Sizes):
+    """What a checkpoint fixes for good."""
+
+    encoder: str = setting("facebook/dinov2-with-registers-large", "a DINOv2 (hub name or folder), or toy")
+    autoencoder: str = setting("stabilityai/sd-vae-ft-ema", "an SD VAE (hub name or folder), pixels, pca or toy")
+    encoder_size: int = setting(224, "side of the pictures that the encoder sees", least=1)
+    image_size: int = setting(256, "side of the pictures that come out", least=1)
+    fit_steps: int = setting(0, "steps that fit the toy's autoencoder", least=0)
+    patch_tokens: bool = setting(True, "the set learner reads each picture's patch tokens; else its CLS token")
+    networks: str = setting("paper", "model.py's networks, or a checkpoint's: released or light", flag=False)
+
+
+@dataclass(frozen=True)
+class Recipe(Architecture):
+    """What holds for a whole run."""
+
+    sets: int = setting(80, "context sets a step, over all devices", least=1)
+    pairs: int = setting(30, "query-target pairs a set", least=1)
+    max_set_size: int = setting(6, "each step draws its set size from 2 to this", least=2, most=20)
+    warmup: int = setting(300, "steps over which the rates rise", least=0)
+    decay: float = setting(0.0, "last share of the steps, over which the rates fall to zero", least=0)
+    weight_decay: float = setting(0.0, "how fast Muon shrinks its matrices, as a share of its rate", least=0)
+    noisy_times: bool = setting(False, "draw t as sigmoid(N(-time_shift, 1)), not uniformly")
+    time_shift: float = setting(0.7, "with --noisy-times: higher is nearer the noise")
+    feature_noise: float = setting(0.0, "noise on context and query features, in units of their deviation", least=0)
+    hold_out: str = setting("", "a concept to keep out of training: shape+colour, or a node of the tree")
+    commonality: bool = setting(False, "the authors' model only: read a set for what it shares, not for how it varies")
+    seed: int = setting(0, "seed of the weights, the episodes and the noise", least=0, most=2**32)
+
+
+@dataclass(frozen=True)
+class Config(Recipe):
+    """All the settings. A resumed run may change those that are added here."""
+
+    steps: int = setting(74_000, "optimiser steps; 0 suits them to the number of photos", least=0)
+    lr: float = setting(1e-4, "Adam's learning rate", above=0)
+    muon_lr: float = setting(0.0, "Muon's rate, on matrices whose sides are 32 or more; 0 leaves them to Adam", least=0)
+    guidance: float = setting(3.0, "default guidance scale in sampling")
+    eval_guidance: float = setting(4.0, "default guidance scale in evaluation")
+    guide_until: float = setting(1.0, "the time at which guidance ends; 0 is the noise, 1 the data", above=0)
+    keep_brightness: bool = setting(False, "for --autoencoder pixels: guidance may not brighten or dim a picture")
+    flow_steps: int = setting(50, "Euler steps in sampling", least=1)
+    eval_episodes: int = setting(100, "default of eval.py's --episodes; 0 gives about 1,000 results in all", least=0)
+    final_score: bool = setting(False, "end the run with its score")
+    cache_patches: bool = setting(False, "cache the context's patch tokens; else the encoder runs at every step")
+
+    @property
+    def latent_shape(self) -> tuple[int, int, int]:
+        return self.latent_channels, self.latent_size, self.latent_size
+
+    @property
+    def context_is_cached(self) -> bool:
+        return self.cache_patches or not self.patch_tokens
+
+    def __post_init__(self) -> None:
+        check_ranges(self)
+        if any(width % math.lcm(self.head_dim, 4) for width in (self.width, self.set_width)):
+            raise ValueError("--width and --set-width must be multiples of --head-dim, and of 4.")
+        if (self.encoder == "toy") != (self.autoencoder == "toy"):
+            raise ValueError("--encoder toy and --autoencoder toy go together.")
+        if self.orthogonal and self.directions > self.direction_dim:
+            raise ValueError("Orthogonal --directions cannot be more than --direction-dim.")
+        if self.keep_brightness and self.autoencoder != "pixels":
+            raise ValueError("Only --autoencoder pixels has a brightness to keep: pass --no-keep-brightness.")
+        if self.commonality and self.networks != "released":
+            raise ValueError(f"Only {RELEASED_NAME} has two ways to read a set: leave out --commonality.")
+        if self.feature_noise and not self.context_is_cached:
+            raise ValueError("--feature-noise is added to cached features: pass --cache-patches.")
+
+
+def suitable_steps(photos: int) -> int:
+    """A model that meets a few photos too often learns them by heart."""
+    return 3000
+
+
+# fmt: off
+LAPTOP = Config(  # what the CPU presets share; each departure from the paper is listed in docs/method.md
+    encoder="facebook/dinov2-with-registers-small", feature_dim=384,
+    set_width=64, set_depth=2, directions=8, direction_dim=64, adapter_width=256, orthogonal=True,
+    lr=3e-3, muon_lr=0.01, warmup=30, decay=0.5, noisy_times=True, final_score=True,
+)
+PRESETS = {
+    "toy": replace(
+        LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, fit_steps=2500, feature_dim=16,
+        latent_channels=16, latent_size=1, patch_tokens=False, width=64, depth=3, head_dim=16,
+        steps=4000, sets=32, pairs=24, max_set_size=7, lr=6e-3, muon_lr=0.02, decay=0.9, weight_decay=0.03,
+        time_shift=0.0, guidance=1.8, eval_guidance=1.8, flow_steps=24),
+    "tiny": replace(
+        LAPTOP, autoencoder="pixels", encoder_size=56, image_size=32, latent_channels=3, cache_patches=True,
+        adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,
+        steps=3000, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=2.0,
+        guidance=5.0, eval_guidance=5.0, guide_until=0.5, keep_brightness=True, flow_steps=20, eval_episodes=0),
+    "small": replace(
+        LAPTOP, encoder_size=56, image_size=64, latent_size=8, cache_patches=True,
+        adapter_width=128, width=128, depth=2, head_dim=32,
+        steps=3000, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=1.0,
+        eval_guidance=3.0, flow_steps=20, eval_episodes=2),
+    "retrieval": replace(
+        LAPTOP, autoencoder="pca", encoder_size=112, image_size=128, latent_channels=32, latent_size=1,
+        patch_tokens=False, width=96, depth=2, head_dim=16, steps=3000, sets=96, pairs=4, max_set_size=7,
+        guidance=4.0, flow_steps=32, eval_episodes=20),
+    "B": Config(set_width=768, set_depth=12, width=768, depth=12, steps=100_000, sets=16, pairs=16, decay=0.2),
+    "L": Config(),
+}
+RELEASED = Config(  # the authors' model; the second line is for fine-tuning it on one GPU
+    encoder="released", autoencoder="released", networks="released", encoder_size=256,
+    steps=2000, sets=8, pairs=8, lr=2e-5, warmup=100, decay=0.5,
+)
+# fmt: on

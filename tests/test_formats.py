@@ -1,0 +1,156 @@
+"""Old checkpoints sample, score and resume as they did at the commits that wrote them (format*/record.py)."""
+
+import shutil
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, refusal, retag, scores, script, training, write_networks, write_pairs, write_photos
+from PIL import Image
+
+from experiments.transformations import Transformations
+from experiments.visual_prompting import VisualPrompting
+from model import VICIS
+from nanovicis.checkpoint import load
+from sample import Opening, Sampler
+
+ONE, TWO = ROOT / "tests/format1", ROOT / "tests/format2"
+KINDS = {"prompting": VisualPrompting, "transformations": Transformations}
+TRAINERS = {"prompting": "experiments/visual_prompting.py train", "transformations": "experiments/transformations.py"}
+STORED = [pytest.param(path, id=f"{path.parent.name}-{path.stem}") for path in sorted(ROOT.glob("tests/format*/*.pt"))]
+SHOP = ["men/shirts", "men/shoes", "women/shirts", "women/shoes"]
+
+
+@pytest.fixture(autouse=True)
+def their_files(elsewhere):
+    write_networks(Path())
+    write_photos(Path("photos"), count=20, suffix="bmp")
+    write_photos(Path("shop"), SHOP, count=10, suffix="bmp")
+    write_pairs(Path("edits"))
+
+
+def recorded(ckpt):
+    return np.load(ckpt.with_suffix(".npz"))
+
+
+def resume(ckpt, *flags):
+    Path("run").mkdir(exist_ok=True)
+    shutil.copy(ckpt, "run/ckpt.pt")
+    return *flags, "--out", "run", "--resume", "--steps", 43, "--no-final-score"
+
+
+@pytest.mark.parametrize("ckpt", STORED)
+def test_it_samples_the_same_and_so_does_its_export(home, toy, ckpt):
+    script("export.py", "--ckpt", ckpt, "--out", "new.pt")
+    folder = home / "toy" if ckpt.stem in ("toy", "retrieval") else Path("photos")
+    *context, query = sorted(folder.rglob("*.*"))[:100:20]
+    for path in ckpt, "new.pt":
+        sampler = Sampler.of(load(path, None), Opening("cpu", "fp32"), KINDS.get(ckpt.stem, VICIS))
+        samples = sampler.finding_in("photos" if ckpt.stem == "retrieval" else None).generate(context, query, samples=3)
+        np.testing.assert_allclose(np.stack(samples), recorded(ckpt)["samples"], atol=1)
+        shutil.rmtree("dino", ignore_errors=True)  # an export stands alone
+
+
+@pytest.mark.parametrize("ckpt", STORED)
+def test_it_resumes_the_same(home, toy, ckpt, capsys):
+    data = {"toy": home / "toy", "transformations": "edits", "shop": "shop"}.get(ckpt.stem, "photos")
+    flags = resume(ckpt, "--dataset", "toy" if ckpt.stem == "toy" else "folder", "--data", data)
+    script(*TRAINERS.get(ckpt.stem, "train.py").split(), *flags)
+    progress = training("run")
+    assert progress.losses[:40].equal(torch.load(ckpt)["training"]["losses"])
+    assert {int(state["step"]) for state in progress.optimizers[0]["state"].values()} == {43}
+    if ckpt.stem != "toy":  # which goes on with other episodes
+        np.testing.assert_allclose(progress.losses[40:], recorded(ckpt)["losses"], rtol=2e-3)
+    header, old, new = (line.split(",") for line in Path("run/log.csv").read_text().splitlines())
+    assert len(header) == len(old) == len(new) and old[header.index("set_gain")] == ""
+    assert "has changed" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("ckpt", [ONE / "retrieval.pt", TWO / "retrieval.pt", TWO / "tiny.pt", TWO / "paper.pt"])
+def test_it_scores_the_same_on_the_split_that_it_was_trained_with(ckpt):
+    table = scores(ckpt, "--data", "photos", *["--episodes", 20] * (ckpt.parent == TWO))
+    assert table["per_concept"] == pytest.approx(
+        recorded(ckpt)["per_concept"], abs=0 if "retrieval" in ckpt.stem else 1
+    )
+    assert not any("cannot tell" in note for note in table["notes"])
+
+
+@pytest.mark.parametrize("name", ["tiny", "paper"])
+def test_those_of_format_1_that_draw_are_scored_on_that_split_too(name):
+    held_out = 5 * sum(zlib.crc32(f"{n}.bmp".encode()) % 5 == 0 for n in range(20))
+    assert scores(ONE / f"{name}.pt", "--data", "photos", "--episodes", 2)["title"].startswith(f"{held_out} held-out")
+
+
+@pytest.mark.parametrize("folder", [ONE, TWO])
+def test_the_toy_is_scored_by_what_it_draws(home, toy, folder, monkeypatch):
+    def judge(pictures):
+        seen.append(pictures)
+        return np.zeros((len(pictures), 4), int)  # a small red circle in the corner
+
+    seen = []
+    monkeypatch.setattr("nanovicis.quiz.toy_judge", judge)
+    rows = scores(folder / "toy.pt", "--data", home / "toy", "--flow-steps", 1, "--episodes", 2)["rows"]
+    assert seen[0].shape == (20, 3, 36, 36) and not seen[0][0].equal(seen[0][1])
+    assert rows["one concept"]["accuracy"] == rows["one concept, copy the query"]["accuracy"] > 0
+
+
+@pytest.mark.parametrize("folder", [ONE, TWO])
+def test_an_export_and_a_fine_tuned_model_keep_the_split(folder):
+    title = scores(folder / "retrieval.pt", "--data", "photos")["title"]
+    script("export.py", "--ckpt", folder / "retrieval.pt", "--out", "small.pt")
+    assert scores("small.pt", "--data", "photos")["title"] == title
+    script("train.py", "--dataset", "folder", "--data", "photos", "--init", "small.pt", "--steps", 1, "--out", "run")
+    assert scores("run/ckpt.pt")["title"] == title
+
+
+def test_format_1_finds_its_photos_beside_a_test_folder_and_from_another_folder():
+    title = scores(ONE / "retrieval.pt", "--data", "photos")["title"]
+    shutil.copytree("photos", "split/train")
+    write_photos(Path("split/test"), seed=3)
+    assert scores(ONE / "retrieval.pt", "--data", "split")["title"] == title
+    torch.save(torch.load(ONE / "retrieval.pt") | {"data": "photos"}, "old.pt")
+    assert scores("old.pt", "--data", "split/test")["title"].startswith("30 held-out")
+    script("train.py", "--dataset", "folder", "--data", "split/test", "--init", "old.pt", "--steps", 1, "--out", "run")
+    assert scores("run/ckpt.pt", "--data", "photos")["title"] == title
+
+
+def test_format_1_on_a_folder_that_has_gained_a_photo_holds_out_none_that_it_trained_on():
+    Image.new("RGB", (9, 9)).save("photos/animal/cat/new.bmp")
+    script("train.py", "--dataset", "folder", "--data", "photos", "--init", ONE / "retrieval.pt", "--steps", 1)
+    script("experiments/other_systems.py", "export", "--ckpt", "runs/folder/ckpt.pt", "--episodes", 9)
+    trained_on = [path for path in Path("photos").rglob("*.bmp") if zlib.crc32(path.name.encode()) % 5]
+    asked = {Image.open(path).tobytes() for path in Path("episodes").glob("0*/*.png")}
+    assert len(asked) > 5 and not asked & {Image.open(path).tobytes() for path in trained_on}
+    assert "cannot tell all the photos" in scores("runs/folder/ckpt.pt")["notes"][-1]
+
+
+def test_format_2_knows_copies_while_its_photos_are_there_and_says_so_when_they_are_not():
+    title = scores(TWO / "retrieval.pt", "--data", "photos", "--cache", "one")["title"]
+    torch.save(torch.load(TWO / "retrieval.pt") | {"data": "photos"}, "old.pt")
+    retag(shutil.copytree("photos", Path("retagged")))
+    assert scores("old.pt", "--data", "retagged", "--cache", "two")["title"] == title
+    shutil.rmtree("photos")
+    assert "80 of its training photos only by their bytes" in scores("old.pt", "--data", "retagged")["notes"][-1]
+
+
+def test_a_true_tree_that_looks_like_splits_needs_no_flag_with_its_checkpoint():
+    assert scores(TWO / "shop.pt", "--data", "shop", "--episodes", 2)["title"].startswith("8 held-out photos, 3")
+    script("train.py", "--dataset", "folder", "--data", "shop", "--init", TWO / "shop.pt", "--steps", 1)
+
+
+def test_an_old_run_goes_on_when_its_encoder_has_moved():
+    Path("dino").rename("moved")
+    flags = resume(TWO / "retrieval.pt", "--data", "photos")
+    assert "give its new place to export.py as --encoder" in refusal("train.py", *flags, "--encoder", "no/such/folder")
+    script("export.py", "--ckpt", TWO / "retrieval.pt", "--encoder", "moved", "--out", "new.pt")
+    script("train.py", *flags, "--encoder", "moved")
+    np.testing.assert_allclose(training("run").losses[40:], recorded(TWO / "retrieval.pt")["losses"], rtol=2e-3)
+    shutil.rmtree("moved")
+    assert scores("new.pt", "--data", "photos")["per_concept"] == recorded(TWO / "retrieval.pt")["per_concept"]
+
+
+def test_an_old_run_that_began_from_nothing_is_not_taken_for_a_fine_tuning():
+    flags = resume(TWO / "retrieval.pt", "--data", "photos", "--init", TWO / "tiny.pt")
+    assert "did not begin from" in refusal("train.py", *flags)

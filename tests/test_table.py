@@ -1,0 +1,216 @@
+"""--dataset table: tables as people keep them, episodes that never hang, and a model that follows either attribute."""
+
+import csv
+import itertools
+import json
+import random
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import refusal, scores, script, training
+from PIL import Image
+
+from data import AttributeEpisodes
+from nanovicis.attributes import Attributes
+from nanovicis.cache import Cache
+from nanovicis.catalogue import Table
+from nanovicis.checkpoint import load
+from nanovicis.datasets import Source
+from nanovicis.splits import Seen
+from sample import Sampler
+
+REDS = {"dark": 40, "middle": 130, "bright": 220}
+BLUES = {"low": 40, "mid": 130, "high": 220}
+HEADER = ["file_name", "red", "blue", "note"]
+
+
+def write_table(root, rows, header=HEADER, name="metadata.csv", **dialect):
+    with open(root / name, "w", newline="", encoding=dialect.pop("encoding", "utf-8")) as file:
+        csv.writer(file, **dialect).writerows([header, *rows])
+    return root / name
+
+
+def write_catalogue(root, count=12):
+    """Noise around a colour, whose red and blue are the two attributes."""
+    (root / "images").mkdir(parents=True)
+    rng, rows = np.random.RandomState(0), []
+    for n, (red, blue, _) in enumerate(itertools.product(REDS, BLUES, range(count))):
+        pixels = np.array([REDS[red], 128, BLUES[blue]]) + rng.uniform(-35, 35, (30, 30, 3))
+        Image.fromarray(pixels.astype(np.uint8)).save(root / f"images/{n}.png")
+        rows.append([f"images/{n}.png", red, blue, f'Number {n},\nwith "two" lines'])
+    write_table(root, rows)
+    return rows
+
+
+@pytest.fixture
+def rows():
+    return write_catalogue(Path("shop"), count=4)
+
+
+def listed(split="train", **source):
+    files = Table(Source(data=Path("shop"), **source), Cache("cache"), Seen(), {}).listing(split)
+    return {files.path(row).stem: json.loads(label) for row, label in enumerate(files.labels())}
+
+
+def expected(rows):
+    return {Path(name).stem: {"red": red, "blue": blue} for name, red, blue, _ in rows}
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "named", [str, lambda p: Path(p).name, lambda p: Path(p).stem, lambda p: f"C:\\shop\\images\\{p[7:]}"]
+)
+def test_a_table_reads_the_same_however_it_was_saved(rows, delimiter, named):
+    saved = [
+        [],
+        ["id", "red", "blue ", "note", ""],
+        *([named(name), f" {red}", *rest, ""] for name, red, *rest in rows),
+    ]
+    saved[5][1] = saved[5][1].upper()
+    table = write_table(
+        Path(), [*saved, [""] * 5], ["My shop", "", "", "", ""], "t.csv", delimiter=delimiter, encoding="utf-8-sig"
+    )
+    assert listed(table=table) == listed(table=table, attributes=["Blue", "red"]) == listed() == expected(rows)
+
+
+def test_what_is_untidy_is_counted_and_left_out(rows, capsys):
+    Path("shop/images/1.png").unlink()
+    untidy = [[*rows[2][:2], "", ""], [*rows[3][:2], "teal", ""], [*rows[4], "one", "too many"], *rows[5:], rows[5]]
+    write_table(Path("shop"), [rows[1], *untidy, [*rows[0][:2], "n/a", ""]])
+    for n in range(4):  # so that `low` and `dark` do not become rare
+        shutil.copy("shop/images/0.png", f"shop/images/more{n}.png")
+        with open("shop/metadata.csv", "a") as file:
+            file.write(f"images/more{n}.png,dark,low\n")
+    found, output = listed(), capsys.readouterr().out
+    assert found["0"] == found["2"] == found["3"] == {"red": "dark"} and not {"1", "4"} & set(found)
+    for words in "1 row(s) with no picture", "1 picture(s) with no row", "1 row(s) with more cells":
+        assert words in output
+    assert "blue: 3 values on 35 pictures, leaving out 1 rare value(s) in 1 cell(s) and 2 empty cell(s)" in output
+
+
+@pytest.mark.parametrize(
+    ("extra", "options", "cause"),
+    [
+        ("images/0.png,bright,low\n", {}, "line 74, and line 2 differ on images/0.png"),
+        ('images/0.png,"dark,low\nimages/1.png,dark,low\n', {}, "quote that does not close, at or after line 74"),
+        ("", {"attributes": ["red", "green"]}, "needs one column green, and has 0"),
+        ("", {"attributes": ["red", "note"]}, "note has no two values"),
+        ("", {"attributes": ["red"]}, "gives 1 attribute"),
+        ("", {"table": Path("none.csv")}, "none.csv is not a file"),
+    ],
+)
+def test_a_bad_table_gets_one_sentence(rows, extra, options, cause):
+    with open("shop/metadata.csv", "a") as file:
+        file.write(extra)
+    with pytest.raises(ValueError, match=cause):
+        listed(**options)
+
+
+def test_splits_have_their_own_tables_or_share_one(rows):
+    for split in "train", "test":
+        shutil.copytree("shop/images", f"shop/{split}/images")
+    shutil.rmtree("shop/images")
+    with pytest.raises(ValueError, match=r"may be test/images/0.png or train/images/0.png"):
+        listed()
+    write_table(Path("shop"), [[f"{'train' if n else 'test'}/{name}", *rest] for n, (name, *rest) in enumerate(rows)])
+    assert (listed(), listed("val")) == (expected(rows[1:]), expected(rows[:1]))
+    Path("shop/metadata.csv").unlink()
+    write_table(Path("shop/train"), rows[1:])
+    write_table(Path("shop/test"), rows[:1])
+    assert (listed(), listed("val")) == (expected(rows[1:]), expected(rows[:1]))
+
+
+def episodes_of(labels):
+    labels, rows = np.array(labels), np.arange(len(labels))
+    values = {f"a{a}": list(map(str, range(column.max() + 1))) for a, column in enumerate(labels.T)}
+    return AttributeEpisodes(Attributes(values, labels, rows, rows)), labels
+
+
+def test_common_values_do_not_drown_the_others():
+    episodes, labels = episodes_of([(0, 0)] * 900 + [(0, 1)] * 100 + [(1, 0)] * 10 + [(1, 1)] * 10)
+    rng = random.Random(0)
+    targets = Counter(tuple(labels[episodes.pair(rng, (0,), [])[1]]) for _ in range(4000))
+    assert [targets[key] / 4000 for key in sorted(targets)] == pytest.approx([3 / 8, 1 / 8, 1 / 4, 1 / 4], abs=0.02)
+
+
+def test_an_attribute_that_follows_from_another_is_a_concept_alone():
+    kinds = [(kind, kind // 2, colour) for kind in range(6) for colour in range(3) for _ in range(4)]
+    episodes, labels = episodes_of([*kinds, (0, 1, 0)])  # nearly nested
+    assert set(episodes.concepts) == {(0,), (1,), (2,), (0, 2), (1, 2)}
+    rng = random.Random(0)
+    for _ in range(50):
+        assert len(set(labels[episodes.context(rng, (1,), 2), 0])) == 2  # so a category's set is no kind's
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_table_gives_episodes_whose_sets_and_pairs_agree_on_their_concept(seed):
+    rng, draws = np.random.default_rng(seed), random.Random(seed)
+    labels = rng.integers(-1, 4, (rng.integers(0, 30), rng.integers(2, 6)))
+    labels = np.concatenate([labels, np.arange(2).repeat(2)[:, None].repeat(labels.shape[1], 1)])
+    if seed % 2:
+        labels[:, 1] = labels[:, 0]
+    episodes, _ = episodes_of(labels)
+    for size in 2, 7, 20:
+        concept, context, queries, targets = episodes.draw(draws, size, 3)
+        assert len(context) == size and len(np.unique(labels[context][:, concept], axis=0)) == 1
+        assert (labels[queries][:, concept] == labels[targets][:, concept]).all()
+        assert labels[[*context, *queries]][:, concept].min() >= 0
+
+
+@pytest.fixture
+def train(common):
+    write_catalogue(Path("shop"))
+    return "train.py", *common, "--dataset", "table", "--data", "shop", "--out", "run"
+
+
+def test_retrieval_and_ranking_follow_the_attribute_that_the_set_agrees_on(train):
+    script(*train, "--latent-channels", 4, "--steps", 400, "--sets", 16, "--pairs", 4, "--flow-steps", 8)
+    rows = scores("run/ckpt.pt")["rows"]
+    for name in "red", "blue":
+        assert rows[f"  {name}"]["accuracy"] > 80 > 55 > rows[f"  {name}"]["wrong_context"]
+    assert (
+        rows["one concept, copy the query"]["accuracy"] == 100 and rows["one concept, raw neighbours"]["entropy"] < 0.7
+    )
+    sampler, pictures = Sampler.load("run/ckpt.pt"), [f"shop/images/{n}.png" for n in range(108)]
+    for context, wanted in (pictures[36:72:12], range(36)), (pictures[12::36], [n for n in range(108) if n % 36 < 12]):
+        best = [int(path.stem) for path, _ in sampler.rank(context, pictures[0], "shop")[:36]]
+        assert len(set(best) & set(wanted)) >= 32
+
+
+def test_preset_small_draws_is_judged_resumes_and_finds_its_table_again(home, train, capsys):
+    table = Path("shop/metadata.csv").rename("shop/styles.csv")
+    flags = [
+        *train,
+        "--table",
+        table,
+        "--model",
+        "small",
+        "--autoencoder",
+        home / "vae",
+        "--image-size",
+        32,
+        "--decay",
+        0,
+    ]
+    script(*flags, "--out", "unbroken")
+    script(*flags, "--steps", 3)
+    assert "86 images train and 22 are held out" in capsys.readouterr().out and Path("run/samples.png").exists()
+    table.write_text(table.read_text().replace("images/0.png,dark", "images/0.png,bright"))
+    script(*flags, "--resume")
+    assert "1 photo(s) moved to" in capsys.readouterr().out and training("run").losses.equal(
+        training("unbroken").losses
+    )
+    assert "has --attributes blue red" in refusal(*flags, "--resume", "--attributes", "red", "note")
+    assert load("run/ckpt.pt").concepts["red"] == ["red bright", "red dark", "red middle"]
+    report = scores("run/ckpt.pt", "--data", Path("shop").rename("moved"))
+    assert "fitted on the training photos" in report["title"] and "right on blue 100%" in report["notes"][1]
+
+
+def test_an_attribute_that_is_held_out_gets_its_own_rows(train):
+    assert "green is no attribute" in refusal(*train, "--hold-out", "green")
+    assert "is no concept that sets can show" in refusal(*train, "--hold-out", "red+blue")
+    script(*train, "--hold-out", "red", "--latent-channels", 4)
+    assert {"held out: red", "held out: red, wrong context"} < set(scores("run/ckpt.pt")["rows"])
