@@ -28,7 +28,7 @@ from nanovicis.hierarchy import Task, Tree, tasks
 from nanovicis.judges import JUDGES, make_judge
 from nanovicis.outputs import refuse_overwriting
 from nanovicis.predictions import read_predictions
-from nanovicis.quiz import Answers, Quiz
+from nanovicis.quiz import Answers, Judge, Quiz
 from nanovicis.report import Report, Results, Scores, entropy, mean, verdict, with_intervals
 from nanovicis.run import open_dataset
 from nanovicis.runtime import on_first_rank, run_script, say
@@ -73,10 +73,13 @@ def accuracy(answers: Answers) -> Scores:
     return {key: value for key, value in attribute_scores(answers).items() if key.startswith("accuracy")}
 
 
-def score_attributes(sampler: Sampler, dataset: Dataset, images: Images, scoring: Scoring) -> Report:
+def score_attributes(
+    sampler: Sampler, dataset: Dataset, images: Images, scoring: Scoring, judge: Judge | None = None
+) -> Report:
     """App. A, for the toy and for a table: each held-out query has its own set, and several samples."""
-    quiz = Quiz(sampler, dataset, images, scoring)
-    table, report = quiz.table, Report(str(quiz))
+    quiz = Quiz(sampler, dataset, images, scoring, judge)
+    table = quiz.table
+    report = Report(str(quiz))
     toy = dataset if isinstance(dataset, Toy) else None
     groups = {SHARED[n]: [c for c in quiz.episodes.concepts if len(c) == n] for n in SHARED}
     if (kept_out := table.named(sampler.config.hold_out)) in table.concepts:

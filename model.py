@@ -224,7 +224,6 @@ def flow_sample(
     condition: Tensor,
     steps: int,
     guidance: float,
-    guide_until: float = 1.0,
     keep_brightness: bool = False,
 ) -> Tensor:
     """Euler steps. Guidance moves away from the flow that has no condition: a scale of 1 is none."""
@@ -234,7 +233,7 @@ def flow_sample(
         now = step / steps
         t = torch.full((len(both),), now, device=x.device)
         free, steered = velocity(torch.cat([x, x]), t, both).chunk(2)
-        push = (guidance - 1) * (steered - free) if now < guide_until else torch.zeros_like(x)
+        push = (guidance - 1) * (steered - free)
         if keep_brightness:  # Departure: drop the part that would only scale the picture's light
             above_black = x + (1 - now) * steered + 1  # the picture that this velocity leads to; black is -1
             light = F.normalize(above_black.flatten(1), dim=1).view_as(x)

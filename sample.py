@@ -27,6 +27,7 @@ from nanovicis.images import Picture, open_image, read_images, sheet, to_pil
 from nanovicis.looks import are_among, look
 from nanovicis.machine import Hardware, pick_compute, usual_machine
 from nanovicis.networks import Model
+from nanovicis.old_networks import guided_until
 from nanovicis.outputs import earlier_samples, refuse_overwriting, save_picture
 from nanovicis.presets import RELEASED_NAME
 from nanovicis.runtime import counting_passes, run_script, say
@@ -174,9 +175,9 @@ class Sampler:
     @torch.no_grad()
     def flow(self, conditions: Tensor, noise: Tensor, guidance: float | None) -> Tensor:
         config = self.config if guidance is None else replace(self.config, guidance=float(guidance))
-        how = config.flow_steps, config.guidance, config.guide_until, config.keep_brightness
+        velocity = guided_until(config.guide_until, self.model.generator)
         with self.frozen.compute.autocast(config.width):
-            latents = flow_sample(self.model.generator, noise, conditions, *how)
+            latents = flow_sample(velocity, noise, conditions, config.flow_steps, config.guidance, config.keep_brightness)
         if not latents.isfinite().all():
             raise ValueError(f"The samples are not finite at guidance {config.guidance:g}: lower it.")
         return latents

@@ -127,11 +127,6 @@ def test_the_sampler_recovers_a_gaussian_from_its_exact_velocity(guidance):
     assert x.std() == pytest.approx(0.5, abs=0.02)
 
 
-def test_guidance_ends_at_its_time():
-    x = flow_sample(lambda x, t, condition: condition, torch.zeros(1, 1), torch.ones(1, 1), 10, 5, guide_until=0.3)
-    assert x.item() == pytest.approx(0.3 * 5 + 0.7)
-
-
 def test_guidance_that_keeps_the_brightness_changes_only_the_pattern():
     def velocity(x, t, condition):  # towards a dark grey picture, or with the condition a middle grey one
         return torch.where(condition.view(-1, 1, 1, 1) > 0, 0, torch.tensor([-0.6, -0.4])) - x
@@ -208,7 +203,7 @@ def test_the_paper_preset_has_the_papers_size():
 def test_muon_evens_out_singular_values_and_the_schedule_rises_holds_and_falls():
     values = torch.linalg.svdvals(orthogonalise(torch.randn(3, 16, 64) * torch.logspace(0, 1, 16)[:, None]))
     assert values.min() > 0.6 and values.max() < 1.25
-    config = Config(steps=100, warmup=10, decay=0.5)
+    config = Config(steps=100, warmup=10, lr_decay=0.5)
     assert [schedule(step, config) for step in (0, 9, 50, 75, 99)] == pytest.approx([0.1, 1, 1, 0.5, 0.02])
     assert schedule(73_999, PRESETS["L"]) == 1
 

@@ -43,9 +43,9 @@ def make_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
 
 
 def schedule(step: int, config: Config) -> float:
-    """The share of the full learning rate: it rises, holds, and over the last `decay` of the steps falls to zero."""
+    """The share of the full learning rate: it rises, holds, and over the last `lr_decay` of the steps falls."""
     rising = (step + 1) / max(config.warmup, 1)
-    falling = (config.steps - step) / max(config.decay * config.steps, 1)
+    falling = (config.steps - step) / max(config.lr_decay * config.steps, 1)
     return min(rising, 1, falling)
 
 

@@ -14,8 +14,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from experiments.study import Study, averaged, principal_axes, study_flags
 from nanovicis.datasets import Source
 from nanovicis.flags import at_least, made_of, path
-from nanovicis.folders import list_split
-from nanovicis.frozen import Images
 from nanovicis.report import Report
 from nanovicis.runtime import run_script
 from sample import Opening
@@ -40,13 +38,7 @@ def main() -> None:
     rng = study.rng
     generator = torch.Generator().manual_seed(study.seed)
     if args.classes:
-        files = list_split(args.classes, "val", nested=False) or list_split(args.classes, "train", nested=False)
-        if not files:
-            raise ValueError(f"{args.classes} has no train or val folder: give the folder of the split to use.")
-        images = Images(files, study.sampler.frozen, study.sampler.cache)
-        groups = [rows.tolist() for rows in images.classes.values() if len(rows) > QUERIES + 5]
-        if len(groups) < WAYS:
-            raise ValueError(f"{args.classes} is too small: give {WAYS} classes of {QUERIES + 6} or more pictures.")
+        images, groups = study.classes_in(args.classes, photos=QUERIES + 6)
     elif study.is_toy:
         images = study.images
     else:

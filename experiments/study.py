@@ -16,6 +16,7 @@ from eval import open_model
 from nanovicis.attributes import Attributes
 from nanovicis.datasets import Source
 from nanovicis.flags import flags, path
+from nanovicis.folders import list_split
 from nanovicis.frozen import Images
 from nanovicis.gallery import Gallery
 from nanovicis.hierarchy import imagenet_classes
@@ -79,6 +80,17 @@ class Study:
         if concept not in self.values:
             raise ValueError(f"{concept} is no concept: choose from {', '.join(self.values)}.")
         return self.sets.context(self.rng, concept, size)
+
+    def classes_in(self, folder: Path, photos: int) -> tuple[Images, list[list[int]]]:
+        """Another folder's images, and the rows of its classes that have so many `photos`: five or more."""
+        files = list_split(folder, "val", nested=False) or list_split(folder, "train", nested=False)
+        if not files:
+            raise ValueError(f"{folder} has no train or val folder: give the folder of the split to use.")
+        images = Images(files, self.sampler.frozen, self.sampler.cache)
+        groups = [rows.tolist() for rows in images.classes.values() if len(rows) >= photos]
+        if len(groups) < 5:
+            raise ValueError(f"{folder} is too small: give 5 classes of {photos} or more pictures.")
+        return images, groups
 
     def paths(self, rows: list[int]) -> list[Picture]:
         return [self.images.files[row] for row in rows]

@@ -15,7 +15,7 @@ from nanovicis.hierarchy import composed
 from nanovicis.runtime import say
 from nanovicis.tables import Sheet, read_sheet
 
-FEWEST = 10  # pictures of a value; and of a thousand pictures, it needs two
+FEWEST, ENOUGH = 10, 40  # pictures of a value; between the two, it needs a 200th of the table
 EMPTY = {"", "na", "n/a", "#n/a", "nan", "null"}
 
 Cells = dict[str, str]  # heading -> value, for those that are not empty
@@ -103,7 +103,7 @@ class Table(Dataset):
         if self.known:
             values = {name: [child.removeprefix(f"{name} ") for child in self.known[name]] for name in self.known}
             return {name: {value.casefold(): value for value in values[name]} for name in values}
-        fewest = max(FEWEST, len(described) // 500)
+        fewest = min(max(FEWEST, len(described) // 200), ENOUGH)
         usable = {}
         for name in sorted({name for cells in described for name in cells}):
             spellings = Counter(cells[name] for cells in described if name in cells)

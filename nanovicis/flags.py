@@ -64,6 +64,7 @@ def add_flags(parser: argparse.ArgumentParser, record: Any, presets: Mapping[str
             how: dict[str, Any] = {"action": Switch, "nargs": 0}
         else:
             how = {"type": {Path: path, str: composed}.get(kind, kind), "choices": setting.metadata.get("choices")}
+            spellings += [flag(setting.metadata["also"])] if "also" in setting.metadata else []
             how["metavar"] = None if how["choices"] else "X"
             how["nargs"] = "+" if typing.get_origin(setting.type) is Sequence else None
         meaning = setting.metadata.get("meaning", "") + defaults(setting, presets or {})

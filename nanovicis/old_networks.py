@@ -1,4 +1,4 @@
-"""Networks that only old checkpoints have. upgrades.py names them in those checkpoints' settings."""
+"""What only old checkpoints compute. upgrades.py names it in their settings."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Adapter, SetLearner, SiT, Sizes, mlp
+from model import Adapter, SetLearner, SiT, Sizes, Velocity, mlp
 from nanovicis.networks import Network, to_bytes
 
 
@@ -29,6 +29,16 @@ class LightSetLearner(SetLearner):
 def light_networks(sizes: Sizes) -> tuple[nn.Module, nn.Module, nn.Module]:
     query_map = Adapter(sizes.feature_dim, sizes.adapter_width, sizes.direction_dim)
     return query_map, LightSetLearner(sizes, query_map), SiT(sizes)
+
+
+def guided_until(end: float, velocity: Velocity) -> Velocity:
+    """For `flow_sample`: from the time `end` on, its two flows are the same, so guidance has nothing to follow."""
+
+    def both(x: Tensor, t: Tensor, condition: Tensor) -> Tensor:
+        free, steered = velocity(x, t, condition).chunk(2)
+        return torch.cat([free if t[0] < end else steered, steered])
+
+    return both if end < 1 else velocity
 
 
 class CellAutoencoder(Network):

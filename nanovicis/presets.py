@@ -33,7 +33,7 @@ class Recipe(Architecture):
     pairs: int = setting(30, "query-target pairs a set", least=1)
     max_set_size: int = setting(6, "each step draws its set size from 2 to this", least=2, most=20)
     warmup: int = setting(300, "steps over which the rates rise", least=0)
-    decay: float = setting(0.0, "last share of the steps, over which the rates fall to zero", least=0)
+    lr_decay: float = setting(0.0, "last share of the steps, over which the rates fall to zero", least=0, also="decay")
     weight_decay: float = setting(0.0, "how fast Muon shrinks its matrices, as a share of its rate", least=0)
     noisy_times: bool = setting(False, "draw t as sigmoid(N(-time_shift, 1)), not uniformly")
     time_shift: float = setting(0.7, "with --noisy-times: higher is nearer the noise")
@@ -52,7 +52,7 @@ class Config(Recipe):
     muon_lr: float = setting(0.0, "Muon's rate, on matrices whose sides are 32 or more; 0 leaves them to Adam", least=0)
     guidance: float = setting(3.0, "default guidance scale in sampling")
     eval_guidance: float = setting(4.0, "default guidance scale in evaluation")
-    guide_until: float = setting(1.0, "the time at which guidance ends; 0 is the noise, 1 the data", above=0)
+    guide_until: float = setting(1.0, "the time at which guidance ends, below 1 in some of format 2", flag=False)
     keep_brightness: bool = setting(False, "for --autoencoder pixels: guidance may not brighten or dim a picture")
     flow_steps: int = setting(50, "Euler steps in sampling", least=1)
     eval_episodes: int = setting(100, "default of eval.py's --episodes; 0 gives about 1,000 results in all", least=0)
@@ -91,34 +91,37 @@ def suitable_steps(photos: int) -> int:
 # fmt: off
 LAPTOP = Config(  # what the CPU presets share; each departure from the paper is listed in docs/method.md
     encoder="facebook/dinov2-with-registers-small", feature_dim=384,
-    set_width=64, set_depth=2, directions=8, direction_dim=64, adapter_width=256, orthogonal=True,
-    lr=3e-3, muon_lr=0.01, warmup=30, decay=0.5, noisy_times=True, final_score=True,
+    set_width=64, set_depth=2, direction_dim=64, orthogonal=True,
+    lr=3e-3, muon_lr=0.01, warmup=30, lr_decay=0.5, noisy_times=True, final_score=True,
 )
 PRESETS = {
     "toy": replace(
-        LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, fit_steps=2500, feature_dim=16,
-        latent_channels=16, latent_size=1, patch_tokens=False, width=64, depth=3, head_dim=16,
-        steps=4000, sets=32, pairs=24, max_set_size=7, lr=6e-3, muon_lr=0.02, decay=0.9, weight_decay=0.03,
-        time_shift=0.0, guidance=1.8, eval_guidance=1.8, flow_steps=24),
+        LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, fit_steps=2500, patch_tokens=False,
+        feature_dim=16, latent_channels=16, latent_size=1,
+        directions=8, adapter_width=256, width=64, depth=3, head_dim=16,
+        steps=4000, sets=32, pairs=24, max_set_size=7, lr=6e-3, muon_lr=0.02, lr_decay=0.9, time_shift=0.0,
+        guidance=1.8, eval_guidance=1.8, flow_steps=24),
     "tiny": replace(
         LAPTOP, autoencoder="pixels", encoder_size=56, image_size=32, latent_channels=3, cache_patches=True,
         adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,
-        steps=3000, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=2.0,
-        guidance=5.0, eval_guidance=5.0, guide_until=0.5, keep_brightness=True, flow_steps=20, eval_episodes=0),
+        steps=3000, sets=8, pairs=14, max_set_size=5, time_shift=2.0,
+        eval_guidance=3.0, keep_brightness=True, flow_steps=20, eval_episodes=0),
     "small": replace(
         LAPTOP, encoder_size=56, image_size=64, latent_size=8, cache_patches=True,
-        adapter_width=128, width=128, depth=2, head_dim=32,
+        directions=8, adapter_width=128, width=128, depth=2, head_dim=32,
         steps=3000, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=1.0,
         eval_guidance=3.0, flow_steps=20, eval_episodes=2),
     "retrieval": replace(
-        LAPTOP, autoencoder="pca", encoder_size=112, image_size=128, latent_channels=32, latent_size=1,
-        patch_tokens=False, width=96, depth=2, head_dim=16, steps=3000, sets=96, pairs=4, max_set_size=7,
-        guidance=4.0, flow_steps=32, eval_episodes=20),
-    "B": Config(set_width=768, set_depth=12, width=768, depth=12, steps=100_000, sets=16, pairs=16, decay=0.2),
+        LAPTOP, autoencoder="pca", encoder_size=168, image_size=128, patch_tokens=False,
+        latent_channels=32, latent_size=1,
+        directions=8, width=96, depth=2, head_dim=16,
+        steps=0, sets=16, pairs=32, max_set_size=7, feature_noise=1.0,
+        guidance=4.0, flow_steps=4, eval_episodes=20),
+    "B": Config(set_width=768, set_depth=12, width=768, depth=12, steps=100_000, sets=16, pairs=16, lr_decay=0.2),
     "L": Config(),
 }
 RELEASED = Config(  # the authors' model; the second line is for fine-tuning it on one GPU
     encoder="released", autoencoder="released", networks="released", encoder_size=256,
-    steps=2000, sets=8, pairs=8, lr=2e-5, warmup=100, decay=0.5,
+    steps=2000, sets=8, pairs=8, lr=2e-5, warmup=100, lr_decay=0.5,
 )
 # fmt: on

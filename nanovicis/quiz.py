@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -19,9 +19,21 @@ from sample import Sampler
 from toy.dataset import Toy
 from toy.judge import judge as toy_judge
 
-QUERIES = 100
-
 Answers = dict[Concept, list[tuple[np.ndarray, np.ndarray]]]  # each query's labels, and those of its results
+
+
+class Judge(Protocol):
+    name: str
+
+    def __call__(self, pictures: Tensor, digests: Sequence[int] = ()) -> np.ndarray:
+        """Labels (pictures, attributes). Real photos come with their digests."""
+
+
+class ToyJudge:
+    name = "the nearest clean picture"
+
+    def __call__(self, pictures: Tensor, digests: Sequence[int] = ()) -> np.ndarray:
+        return toy_judge(pictures)
 
 
 class Question(NamedTuple):
@@ -32,7 +44,7 @@ class Question(NamedTuple):
 
 
 class Quiz:
-    def __init__(self, sampler: Sampler, dataset: Dataset, images: Images, scoring: Scoring):
+    def __init__(self, sampler: Sampler, dataset: Dataset, images: Images, scoring: Scoring, judge: Judge | None):
         """`images` are the dataset's held-out ones."""
         if scoring.noise or scoring.context_data or scoring.query_data or scoring.subtree:
             raise ValueError("The model is scored on attributes: leave out the flags that serve a tree of photos.")
@@ -45,24 +57,17 @@ class Quiz:
         self.scoring = scoring
         self.episodes = AttributeEpisodes(table, config.hold_out)
         self.guidance = config.eval_guidance if scoring.guidance is None else scoring.guidance
-        usual = scoring.episodes or config.eval_episodes or 1000 // QUERIES
-        results = scoring.share * usual * QUERIES
-        self.samples = max(2, round(results / QUERIES))  # a query
-        self.queries = min(QUERIES, max(FEWEST_EPISODES // 2, round(results / self.samples)))
+        usual = scoring.episodes or config.eval_episodes or 1000 // scoring.queries
+        results = scoring.share * usual * scoring.queries
+        self.samples = max(2, round(results / scoring.queries))  # a query
+        self.queries = min(scoring.queries, max(FEWEST_EPISODES // 2, round(results / self.samples)))
         self.few = max(1, self.samples // 5)  # for a control
         self.raw = Neighbours(images, max(map(len, table.values.values())))
         self.gallery = Gallery(images) if sampler.frozen.retrieves else None
         self.judged: dict[int, np.ndarray] = {}  # the real queries so far
-        self.judge: Callable[[Tensor, Sequence[int]], np.ndarray]
-        if self.gallery:
-            self.judged_by = "the labels of the retrieved photos"
-        elif isinstance(dataset, Toy):
+        if isinstance(dataset, Toy) and not self.gallery:
             dataset.check_size(config.image_size)
-            self.judge = lambda pictures, _: toy_judge(pictures)
-            self.judged_by = "the nearest clean picture"
-        else:
-            self.judge = AttributeJudge(dataset, images)
-            self.judged_by = self.judge.name
+        self.judge = judge or (ToyJudge() if isinstance(dataset, Toy) else AttributeJudge(dataset, images))
 
     def draw(self, concepts: list[Concept], size: int | None = None, wrong_context: bool = False) -> list[Question]:
         """The concepts take turns. A wrong context shows as many other attributes, where there are such."""
@@ -101,7 +106,7 @@ class Quiz:
             if self.gallery:
                 found = self.table.labels[self.gallery.nearest(latents, [[row] for row in np.repeat(rows, samples)])]
             else:
-                found = self.judge(sampler.frozen.decode(latents), ())
+                found = self.judge(sampler.frozen.decode(latents))
             return list(found.reshape(len(some), samples, -1))
 
         together = np.clip(16_000 // (samples * np.prod(sampler.config.latent_shape)), 1, 10)  # by their latents' size
@@ -138,5 +143,6 @@ class Quiz:
 
     def __str__(self) -> str:
         episodes = f"{self.queries} queries x {self.samples} samples, sets of {self.scoring.set_size}"
-        how = f"guidance {self.guidance:g}; judge: {self.judged_by}"
+        judged_by = "the labels of the retrieved photos" if self.gallery else self.judge.name
+        how = f"guidance {self.guidance:g}; judge: {judged_by}"
         return f"{len(self.images.rows)} held-out pictures, {episodes}, {how}"

@@ -7,8 +7,11 @@ from typing import Any
 
 
 def setting(default: Any, meaning: str, **rules: Any) -> Any:
-    """The rules are `least`, `above` and `most` for a number, `choices` for a word, and `flag=False` for no flag."""
-    if unknown := set(rules) - {"least", "above", "most", "choices", "flag"}:
+    """The rules are `least`, `above` and `most` for a number, and `choices` for a word.
+
+    `also` is a second name for its flag, and `flag=False` leaves it without one.
+    """
+    if unknown := set(rules) - {"least", "above", "most", "choices", "also", "flag"}:
         raise TypeError(f"A setting has no rule {min(unknown)}.")
     return field(default=default, metadata={"meaning": meaning, **rules})
 

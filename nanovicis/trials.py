@@ -33,6 +33,7 @@ class Scoring:
     set_size: int = setting(5, "images in a context set", least=2, most=7)
     guidance: float | None = setting(None, "guidance scale; by default the preset's --eval-guidance")
     episodes: int | None = setting(None, "results a task, or a query of attributes; by default the preset's", least=2)
+    queries: int = setting(100, "for the toy or a table: held-out queries a row", least=2)
     subtree: str | None = setting(None, "score below this concept; by default animal.n.01 if the tree has it, else all")
     noise: int = setting(0, "images of each set that random ones replace", least=0, most=2)
     context_data: Path | None = setting(None, "take the context from this folder, and not from --data")  # noqa: RUF009

@@ -46,6 +46,7 @@ def from_format_2(old: Contents) -> Contents:
     config = dict(old["config"])
     machine = {name: config.pop(name) for name in ("micro_sets", "threads", "use_gpu") if name in config}
     config.pop("compile", None)
+    config["lr_decay"] = config.pop("decay")
     if config["encoder"] == "released":
         config["networks"] = "released"
     elif not config["patch_tokens"] and old["kind"] != "VisualPrompting":

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import shlex
 import shutil
 import signal
@@ -71,9 +72,10 @@ def test_closing_the_terminal_saves_the_run(tiny):
         [*command, "--save-every", "99999"], stdout=theirs, stderr=theirs, preexec_fn=heed_hang_up
     )
     os.close(theirs)
-    shown = b""
-    while b"set_gain" not in shown and b"/99999" not in shown:
-        shown += os.read(ours, 1000)
+    while not Path("run/log.csv").exists() or Path("run/log.csv").read_text().count("\n") < 2:
+        assert process.poll() is None
+        if select.select([ours], [], [], 0.05)[0]:
+            os.read(ours, 10_000)
     os.close(ours)
     process.send_signal(signal.SIGHUP)
     assert process.wait(60) == 1 and steps_done("run") > 0
@@ -126,8 +128,9 @@ def test_a_save_that_fails_on_the_way_is_tried_again(run, monkeypatch, capsys):
 
 def test_a_context_photo_that_cannot_be_read_ends_nothing(home, paper, monkeypatch, capsys):
     photos = shutil.copytree(home / "my photos", Path("photos"))
-    at_step(monkeypatch, 1, (photos / "train/vehicle/bus/0.png").unlink)
-    script("train.py", *paper, "--data", photos, "--out", "run", "--steps", 12)
+    with monkeypatch.context() as patch:
+        at_step(patch, 1, (photos / "train/vehicle/bus/0.png").unlink)
+        script("train.py", *paper, "--data", photos, "--out", "run", "--steps", 12)
     assert steps_done("run") == 12 and capsys.readouterr().out.count("bus/0.png") == 1
     at_step(monkeypatch, 2, lambda: shutil.rmtree(photos))
     assert "can no longer be read" in refusal("train.py", *paper, "--data", photos, "--out", "gone")

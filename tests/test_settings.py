@@ -44,7 +44,7 @@ def test_a_new_setting_is_a_flag_with_its_own_range():
 def test_the_help_gives_each_presets_value():
     helps = {action.dest: action.help for action in training_flags("")._actions}
     for name, config in PRESETS.items():
-        for key in "steps", "lr", "width", "decay":
+        for key in "steps", "lr", "width", "lr_decay":
             assert re.search(rf"\b{name}\b[^:]*: {getattr(config, key)}[;)]", helps[key])
     assert helps["preview"].endswith("(default: 6)") and "toy, tiny, small, retrieval: 0" in helps["micro_sets"]
 
@@ -85,7 +85,7 @@ def test_the_set_gain_is_zero_for_a_model_that_ignores_its_set_and_clear_for_one
     assert column(learned_run, "set_gain")[-1] > 0.1
     monkeypatch.setattr(VICIS, "directions", lambda _, x, original=VICIS.directions: original(_, 0 * x))
     script("train.py", *tiny, "--out", "blind", "--steps", 51)
-    assert column("blind", "set_gain") == [0, 0] and column("blind", "directions") == [8, 8]
+    assert column("blind", "set_gain") == [0, 0] and column("blind", "directions") == [4, 4]
 
 
 def test_the_set_gain_is_the_share_by_which_another_concepts_set_raises_the_loss(tiny, monkeypatch):
@@ -100,8 +100,8 @@ def test_the_set_gain_is_the_share_by_which_another_concepts_set_raises_the_loss
     own = {}
     monkeypatch.setattr(VICIS, "loss", loss)
     monkeypatch.setattr(meter, "set_flops", lambda *_: 1)
-    script("train.py", *tiny, "--out", "run", "--no-orthogonal")
-    assert column("run", "set_gain") == [0.25] and 1 <= column("run", "directions")[0] < 8
+    script("train.py", *tiny, "--out", "run", "--no-orthogonal", "--seed", 1)  # held-out noise has seed 0
+    assert column("run", "set_gain") == [0.25] and 1 <= column("run", "directions")[0] < 4
 
 
 def test_a_short_run_gets_a_short_score_in_its_folder(toy):

@@ -48,8 +48,7 @@ def test_pictures_of_an_earlier_table_are_refused(home, toy):
     assert "is not what toy/make_shapes.py draws now" in refusal("train.py", *toy, "--data", stale)
 
 
-def test_the_score_of_a_model_that_copies_its_query(home, toy, monkeypatch):
-    monkeypatch.setattr("nanovicis.quiz.QUERIES", 20)
+def test_the_score_of_a_model_that_copies_its_query(home, toy):
     dataset = Toy(Source(data=home / "toy"), Cache(home / "cache"), Seen(), {})
     files, pixels = dataset.held_out(), clean_pictures().flatten(1)
     images = SimpleNamespace(
@@ -59,7 +58,7 @@ def test_the_score_of_a_model_that_copies_its_query(home, toy, monkeypatch):
     frozen = SimpleNamespace(features=lambda x: x.flatten(1), decode=lambda x: x.view(-1, 3, 36, 36), retrieves=False)
     sampler = SimpleNamespace(config=replace(PRESETS["toy"], hold_out="shape+colour"), frozen=frozen)
     sampler.latents = lambda _, queries, samples, *__: queries.repeat_interleave(samples, dim=0)
-    table = score_attributes(sampler, dataset, images, Scoring(episodes=5, effort=1)).rows
+    table = score_attributes(sampler, dataset, images, Scoring(episodes=5, queries=20, effort=1)).rows
     assert table["held out: shape + colour"]["accuracy"] == 100 and "  shape + colour" not in table
     assert table["held out: shape + colour, chance"]["accuracy"] == 2
     assert (table["three concepts"]["accuracy"], table["three concepts"]["entropy"]) == (100, 0)
