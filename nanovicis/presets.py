@@ -85,14 +85,20 @@ class Config(Recipe):
 
 def suitable_steps(photos: int) -> int:
     """A model that meets a few photos too often learns them by heart."""
-    return 3000
+    return 100 * round(photos ** (1 / 3))
 
 
 # fmt: off
-LAPTOP = Config(  # what the CPU presets share; each departure from the paper is listed in docs/method.md
+LAPTOP = Config(  # what all presets but L share; each departure from the paper is listed in docs/method.md
     encoder="facebook/dinov2-with-registers-small", feature_dim=384,
     set_width=64, set_depth=2, direction_dim=64, orthogonal=True,
     lr=3e-3, muon_lr=0.01, warmup=30, lr_decay=0.5, noisy_times=True, final_score=True,
+)
+SMALL = replace(
+    LAPTOP, encoder_size=56, image_size=64, latent_size=8, cache_patches=True,
+    directions=8, adapter_width=128, width=128, depth=2, head_dim=32,
+    steps=3000, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=1.0,
+    guidance=5.0, eval_guidance=5.0, flow_steps=20, eval_episodes=2,
 )
 PRESETS = {
     "toy": replace(
@@ -106,18 +112,18 @@ PRESETS = {
         adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,
         steps=3000, sets=8, pairs=14, max_set_size=5, time_shift=2.0,
         eval_guidance=3.0, keep_brightness=True, flow_steps=20, eval_episodes=0),
-    "small": replace(
-        LAPTOP, encoder_size=56, image_size=64, latent_size=8, cache_patches=True,
-        directions=8, adapter_width=128, width=128, depth=2, head_dim=32,
-        steps=3000, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=1.0,
-        eval_guidance=3.0, flow_steps=20, eval_episodes=2),
+    "small": SMALL,
     "retrieval": replace(
         LAPTOP, autoencoder="pca", encoder_size=168, image_size=128, patch_tokens=False,
         latent_channels=32, latent_size=1,
         directions=8, width=96, depth=2, head_dim=16,
         steps=0, sets=16, pairs=32, max_set_size=7, feature_noise=1.0,
         guidance=4.0, flow_steps=4, eval_episodes=20),
-    "B": Config(set_width=768, set_depth=12, width=768, depth=12, steps=100_000, sets=16, pairs=16, lr_decay=0.2),
+    "B": replace(
+        SMALL, encoder=Config.encoder, feature_dim=1024, encoder_size=224, image_size=256, latent_size=32,
+        set_width=768, set_depth=12, direction_dim=256, adapter_width=768, width=768, depth=12, head_dim=64,
+        steps=100_000, sets=16, pairs=16, max_set_size=6, warmup=300, cache_patches=False,
+        guidance=3.0, eval_guidance=4.0, flow_steps=50, eval_episodes=100, final_score=False),
     "L": Config(),
 }
 RELEASED = Config(  # the authors' model; the second line is for fine-tuning it on one GPU

@@ -73,11 +73,11 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, positions: Tensor, steer: Tensor) -> Tensor:
         qkv = self.qkv_proj(rms(x) * (1 + self.gain(steer))).unflatten(-1, (3, len(self.scale), -1))
         qk, v = qkv[:, :, :2], qkv[:, :, 2]  # (B, T, 2, heads, head_dim)
-        length = qk.float().norm(dim=-1, keepdim=True)
-        qk = qk * torch.sqrt(self.scale[:, None] / (length**2 + 1e-6))
+        length = qk.norm(dim=-1, keepdim=True).float()
+        qk = qk * torch.sqrt(self.scale[:, None] / (length**2 + 1e-6)).to(qk.dtype)
         angles = (positions[:, None, :, None] * self.freqs.transpose(0, 1)).flatten(2)  # (T, heads, y's then x's)
         angles = rounded_to_bf16(angles)[:, None]  # as they were in training
-        cos, sin = angles.cos(), angles.sin()
+        cos, sin = angles.cos().to(qk.dtype), angles.sin().to(qk.dtype)
         count = angles.shape[-1]
         real, imaginary, still = qk.split([count, count, 2 * count], dim=-1)
         q, k = torch.cat([real * cos - imaginary * sin, imaginary * cos + real * sin, still], dim=-1).unbind(2)
