@@ -177,7 +177,9 @@ class Sampler:
         config = self.config if guidance is None else replace(self.config, guidance=float(guidance))
         velocity = guided_until(config.guide_until, self.model.generator)
         with self.frozen.compute.autocast(config.width):
-            latents = flow_sample(velocity, noise, conditions, config.flow_steps, config.guidance, config.keep_brightness)
+            latents = flow_sample(
+                velocity, noise, conditions, config.flow_steps, config.guidance, config.keep_brightness
+            )
         if not latents.isfinite().all():
             raise ValueError(f"The samples are not finite at guidance {config.guidance:g}: lower it.")
         return latents

@@ -24,6 +24,7 @@ if "--sampling-only" not in sys.argv:  # train.py sets this, and sample.py does 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from data import pieces
@@ -33,6 +34,7 @@ from nanovicis.checkpoint import make_model
 from nanovicis.flags import at_least, flags, path
 from nanovicis.machine import Compute, Machine, pick_compute, synchronize, usual_machine
 from nanovicis.meter import peak_flops, plain_product, set_flops
+from nanovicis.optim import Muon
 from nanovicis.outputs import refuse_overwriting, save_json
 from nanovicis.parallel import Objective, make_objective
 from nanovicis.presets import Config
@@ -73,6 +75,17 @@ def counted_flops(config: Config, size: int) -> float:
         return config.sets * set_flops(make_model(VICIS, config), random_frozen(config, CPU), batch)
 
 
+def muon_flops(config: Config) -> float:
+    with shapes_only(), FlopCounterMode(display=False) as counter:
+        model = make_model(VICIS, config)
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        for optimizer in make_optimizers(model, config):
+            if isinstance(optimizer, Muon):
+                optimizer.step()
+    return counter.get_total_flops()
+
+
 def count(config: Config, machine: Machine, size: int) -> dict[str, float]:
     kept = {}
 
@@ -89,6 +102,7 @@ def count(config: Config, machine: Machine, size: int) -> dict[str, float]:
     return {
         "million_parameters": parameters / 1e6,
         "gflop_a_step": counted_flops(config, size) / 1e9,
+        "gflop_of_muon": muon_flops(config) / 1e9,
         # fp32 weights, gradients and Adam's two moments; the encoder; what an eager bf16 step keeps for its backward
         "estimated_gpu_gb": (16 * parameters + 4 * encoder + sum(storage.nbytes() for storage in kept.values())) / 1e9,
     }

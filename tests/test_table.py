@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch.nn.functional as F
 from helpers import refusal, scores, script, training
 from PIL import Image
 
@@ -166,7 +167,11 @@ def train(common):
     return "train.py", *common, "--dataset", "table", "--data", "shop", "--out", "run"
 
 
-def test_retrieval_and_ranking_follow_the_attribute_that_the_set_agrees_on(train):
+def test_retrieval_and_ranking_follow_the_attribute_that_the_set_agrees_on(train, monkeypatch):
+    def thumbnail(_, images):  # the test's DINOv2 has random weights, and its main components hardly show blue
+        return F.pad(F.adaptive_avg_pool2d(images / 255, 2).flatten(1), (0, 4))[:, None]
+
+    monkeypatch.setattr("nanovicis.pretrained.DINOv2.forward", thumbnail)
     script(*train, "--latent-channels", 4, "--steps", 400, "--sets", 16, "--pairs", 4, "--flow-steps", 8)
     rows = scores("run/ckpt.pt")["rows"]
     for name in "red", "blue":
