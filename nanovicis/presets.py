@@ -85,7 +85,7 @@ class Config(Recipe):
 
 def suitable_steps(photos: int) -> int:
     """A model that meets a few photos too often learns them by heart."""
-    return 100 * round(photos ** (1 / 3))
+    return 100 * round(max(photos, 1) ** (1 / 3))
 
 
 # fmt: off

@@ -147,13 +147,21 @@ def test_retrieval_names_its_photos_and_reuses_the_features_of_training(home, re
     assert set((home / "cache").glob("DINOv2*/*")) == before
 
 
-@pytest.mark.parametrize("run", ["retrieval_run", "learned_run"])
-def test_ranking_puts_the_querys_instantiation_first(home, request, run):
-    sampler, photos = Sampler.load(request.getfixturevalue(run) / "ckpt.pt"), home / "my photos/val"
+def test_ranking_puts_the_querys_instantiation_first(home, learned_run):
+    sampler, photos = Sampler.load(learned_run / "ckpt.pt"), home / "my photos/val"
     context = [photos / "animal/cat/1.png", photos / "vehicle/bus/1.png"]
     paths, scores = zip(*sampler.rank(context, photos / "vehicle/bus/0.png", photos), strict=True)
     assert len(paths) == 60 and list(scores) == sorted(scores, reverse=True)
     assert paths[0] == photos / "vehicle/bus/0.png" and all("vehicle" in path.parts for path in paths[:24])
+
+
+def test_a_ranks_score_is_minus_the_distance_from_the_querys_coordinates(home, retrieval_run):
+    sampler, photos = Sampler.load(retrieval_run / "ckpt.pt"), home / "my photos/val"
+    context, query = [photos / "animal/cat/1.png", photos / "vehicle/bus/1.png"], photos / "vehicle/bus/0.png"
+    paths, scores = zip(*sampler.rank(context, query, photos), strict=True)
+    points = sampler.coordinates(context, [query, *paths])
+    np.testing.assert_allclose(scores, -np.linalg.norm(points[1:] - points[0], axis=1), atol=0.02)  # cached in fp16
+    assert len(paths) == 60 and {path.parent.name for path in paths[:12]} == {"bus"}
 
 
 def test_the_command_prints_the_ranking_and_draws_the_best_but_no_input(home, retrieval_run, capsys, monkeypatch):

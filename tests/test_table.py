@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch.nn.functional as F
+import torch
 from helpers import refusal, scores, script, training
 from PIL import Image
 
@@ -168,10 +168,13 @@ def train(common):
 
 
 def test_retrieval_and_ranking_follow_the_attribute_that_the_set_agrees_on(train, monkeypatch):
-    def thumbnail(_, images):  # the test's DINOv2 has random weights, and its main components hardly show blue
-        return F.pad(F.adaptive_avg_pool2d(images / 255, 2).flatten(1), (0, 4))[:, None]
+    def waves(_, images):  # as in real features, and unlike in the colours, no value lies between two others
+        phases = images[:, ::2].float().mean((2, 3))[..., None] * torch.arange(1, 5) * torch.pi / 270
+        return torch.cat([phases.cos(), phases.sin()], dim=2).flatten(1)[:, None]
 
-    monkeypatch.setattr("nanovicis.pretrained.DINOv2.forward", thumbnail)
+    monkeypatch.setattr("nanovicis.pretrained.DINOv2.forward", waves)
+    shutil.rmtree("shop")
+    write_catalogue(Path("shop"), count=36)  # so that each pair of values has held-out photos to retrieve
     script(*train, "--latent-channels", 4, "--steps", 400, "--sets", 16, "--pairs", 4, "--flow-steps", 8)
     rows = scores("run/ckpt.pt")["rows"]
     for name in "red", "blue":
@@ -179,10 +182,11 @@ def test_retrieval_and_ranking_follow_the_attribute_that_the_set_agrees_on(train
     assert (
         rows["one concept, copy the query"]["accuracy"] == 100 and rows["one concept, raw neighbours"]["entropy"] < 0.7
     )
-    sampler, pictures = Sampler.load("run/ckpt.pt"), [f"shop/images/{n}.png" for n in range(108)]
-    for context, wanted in (pictures[36:72:12], range(36)), (pictures[12::36], [n for n in range(108) if n % 36 < 12]):
-        best = [int(path.stem) for path, _ in sampler.rank(context, pictures[0], "shop")[:36]]
-        assert len(set(best) & set(wanted)) >= 32
+    sampler = Sampler.load("run/ckpt.pt")
+    numbers = np.arange(324).reshape(3, 3, 36)  # by red, then blue
+    for shown, wanted in (numbers[1, :, 0], numbers[0]), (numbers[:, 1, 0], numbers[:, 0]):
+        ranking = sampler.rank([f"shop/images/{n}.png" for n in shown], "shop/images/0.png", "shop")
+        assert np.isin([int(path.stem) for path, _ in ranking[:108]], wanted).sum() >= 96
 
 
 def test_preset_small_draws_is_judged_resumes_and_finds_its_table_again(home, train, capsys):
