@@ -3,11 +3,11 @@
 python experiments/bench_data.py --photos DIR --folder scratch --files 1280000
 
 The first call builds scratch/{train,val}/<wnid>/ and a made-up cache in scratch/cache; later calls time a warm start.
---cold times the reading of every photo into an empty cache. The networks give zeros at once, and so take no time.
+--cold writes distinct copies in place of links, and times their reading into an empty cache. The networks give zeros
+at once, and so take no time.
 """
 
 import os
-import shutil
 import sys
 import tempfile
 import time
@@ -56,19 +56,24 @@ def imagenet(folder: Path, cache: Path) -> ImageNet:
     return ImageNet(Source(data=folder), Cache(cache), Seen(), {})
 
 
-def build(photos: Path, folder: Path, count: int, frozen: Frozen) -> None:
-    """Links share their bytes, so each gets a made-up digest and look, as if it were another photo."""
+def lay_out(photos: Path, folder: Path, count: int, linked: bool) -> None:
     files = list_images(photos)
     originals = [file for file in map(files.path, range(len(files))) if file.suffix.lower() in (".jpg", ".jpeg")]
     if not originals:
-        raise ValueError(f"{photos} holds no JPEG: give a folder of full-size photos.")
-    for i, wnid in enumerate(progress(hierarchy.imagenet_classes().values(), desc="linking")):
-        for split, links in ("train", count // 1000), ("val", max(2, count // 25_600)):
+        raise ValueError(f"{photos} holds no JPEG: give a folder of photos.")
+    for i, wnid in enumerate(progress(hierarchy.imagenet_classes().values(), desc="laying out")):
+        contents = originals[i % len(originals)].read_bytes()
+        for split, number in ("train", count // 1000), ("val", max(2, count // 25_600)):
             (here := folder / split / wnid).mkdir(parents=True)
-            first = shutil.copy(originals[i % len(originals)], here / f"{wnid}_0.JPEG")
-            for n in range(1, links):
-                os.link(first, here / f"{wnid}_{n}.JPEG")
+            for n in range(number):
+                if linked and n:
+                    os.link(here / f"{wnid}_0.JPEG", here / f"{wnid}_{n}.JPEG")
+                else:  # the cache decodes the same bytes only once
+                    (here / f"{wnid}_{n}.JPEG").write_bytes(contents + f"{split} {wnid} {n}".encode())
 
+
+def make_up_cache(folder: Path, frozen: Frozen) -> None:
+    """Links share their bytes, so each gets a made-up digest and look, as if it were another photo."""
     dataset = imagenet(folder, folder / "cache")
     rng = np.random.default_rng(0)
     stamps = np.concatenate([files.stamps for files in map(dataset.listed, ("train", "val")) if files])
@@ -88,14 +93,14 @@ def resident_mb() -> float:
     return (resident - mapped) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def cold_start(folder: Path, frozen: Frozen) -> dict[str, float]:
+def cold_start(photos: Path, folder: Path, count: int, frozen: Frozen) -> dict[str, float]:
+    lay_out(photos, folder, count, linked=False)
     opened = Counter[bool]()
     sys.addaudithook(lambda event, about: opened.update([event == "open" and str(about[0]).endswith(".JPEG")]))
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as cache:
-        start = time.perf_counter()
-        dataset = imagenet(folder, Path(cache))
-        files = dataset.read("train", frozen.cached(dataset.cache, latents=True))
-        return {"files": len(files), "seconds": time.perf_counter() - start, "reads a photo": opened[True] / len(files)}
+    start = time.perf_counter()
+    dataset = imagenet(folder, folder / "cache")
+    files = dataset.read("train", frozen.cached(dataset.cache, latents=True))
+    return {"files": len(files), "seconds": time.perf_counter() - start, "reads a photo": opened[True] / len(files)}
 
 
 def warm_start(folder: Path, frozen: Frozen) -> dict[str, float]:
@@ -126,18 +131,27 @@ def warm_start(folder: Path, frozen: Frozen) -> dict[str, float]:
 
 def main() -> None:
     parser = flags(__doc__)
-    parser.add_argument("--photos", type=path, required=True, help="a folder of full-size JPEGs")
+    parser.add_argument(
+        "--photos", type=path, required=True, help="a folder of JPEGs; full-size ones for a true time a batch"
+    )
     parser.add_argument("--folder", type=path, required=True, help="where to build; it takes 11 kB a file")
     parser.add_argument("--files", type=at_least(3000), default=1_280_000, help="training files, over 1,000 classes")
     parser.add_argument("--cold", action="store_true", help="time a start with no cache")
     args = parser.parse_args()
     torch.set_num_threads(1)  # as in a loader's worker
     frozen = Instant()
-    if not args.folder.exists():
-        build(args.photos, args.folder, args.files, frozen)
+    if args.cold:
+        args.folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
+            figures = cold_start(args.photos, Path(scratch), args.files, frozen)
+    elif (args.folder / "train").exists():
+        figures = warm_start(args.folder, frozen)
+    else:
+        lay_out(args.photos, args.folder, args.files, linked=True)
+        make_up_cache(args.folder, frozen)
         print(f"Built {args.folder}: run this again to time it.")
         return
-    for name, value in (cold_start if args.cold else warm_start)(args.folder, frozen).items():
+    for name, value in figures.items():
         print(f"{name:36}{value:12.3f}")
 
 
