@@ -2,7 +2,7 @@
 
 Labels choose which images meet in an episode. They go no further: a batch holds what frozen networks made of pixels.
 An image is a number here, its row. `Images` turns rows into the encoder's features and the autoencoder's latents,
-which it has computed once and keeps on the disk.
+which it has computed once and keeps on the disk. (L's and B's context tokens are too many, and are made at each step.)
 """
 
 import math
@@ -56,13 +56,13 @@ class AttributeEpisodes:
         self.concepts = [concept for concept in table.concepts if not (kept_out and kept_out <= set(concept))]
         if not self.concepts:
             raise ValueError("No attribute has two values of two pictures each: add pictures.")
-        sizes = [len(concept) for concept in self.concepts]
-        self.weights = [self.SHARES[size - 1] / sizes.count(size) for size in sizes]
+        lengths = [len(concept) for concept in self.concepts]  # a concept is a tuple of attributes
+        self.weights = [self.SHARES[length - 1] / lengths.count(length) for length in lengths]
         self.shown = {}  # concept -> the instantiations whose sets can mean nothing else
         self.asked = {}  # concept -> those that have a query
         for concept, instantiations in table.concepts.items():
-            free = table.free(instantiations)
-            self.shown[concept] = [one for one in instantiations if one.varying & free or not free]
+            free = table.free(instantiations)  # the other attributes; if all gold things are rings, gold shows nothing
+            self.shown[concept] = [one for one in instantiations if not free or one.varying & free]
             self.asked[concept] = [one for one in instantiations if one.queries.rows]
 
     def context(self, rng: random.Random, concept: Concept, size: int) -> list[int]:
@@ -110,8 +110,8 @@ class TreeEpisodes:
     def pick(self, rng: random.Random, node: str, used: Sequence[int] = ()) -> int:
         """An image of any class below `node`, but none of those `used`."""
         rows = self.classes[rng.choice(self.tree.leaves[node])]
-        if rows[0] in used and set(rows.tolist()) <= set(used):  # a held-out class may be too small for that
-            used = used[-1:] if len(set(rows.tolist())) > 1 else ()
+        if rows[0] in used and set(rows.tolist()) <= set(used):  # a small held-out class is used up
+            used = used[-1:] if len(set(rows.tolist())) > 1 else ()  # so only keep a target from being its query
         while (row := int(rows[rng.randrange(len(rows))])) in used:
             pass
         return row
@@ -183,7 +183,7 @@ class Batches:
         target = self.images.latents([episode.targets for episode in episodes])  # (B, P, C, H, W)
 
         noise = torch.empty(target.shape)
-        chance = torch.empty(len(episodes), 2, config.pairs)
+        chance = torch.empty(len(episodes), 2, config.pairs)  # for each pair's time, and whether it keeps its condition
         generator = torch.Generator()
         for i, seed in enumerate(seeds):
             generator.manual_seed(seed)
@@ -194,7 +194,7 @@ class Batches:
                 context[i] += spread * torch.randn(context[i].shape, generator=generator)
                 query[i] += spread * torch.randn(query[i].shape, generator=generator)
         t = chance[:, 0].contiguous()
-        if config.noisy_times:  # Departure: logit-normal times
+        if config.noisy_times:  # Departure: logit-normal times; ndtri makes a uniform draw a normal one
             t = torch.sigmoid(torch.special.ndtri(t) - config.time_shift)
         keep = chance[:, 1] >= CONDITION_DROPOUT
         return {"context": context, "query": query, "target": target, "noise": noise, "t": t, "keep": keep}

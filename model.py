@@ -5,9 +5,12 @@
     query ----encoder--> CLS token --query map---------------+                            |
                                                      noise --SiT, a flow (Eq. 3)--> target's latent
 
+The target is a random image that shares only the query's value of the concept. The generator sees the query through
+just K numbers, so the loss falls only if the directions pick out what the two share, and only the set tells them that.
 The encoder and the autoencoder that makes the latents are frozen; one flow loss trains all the rest.
+
 Start reading at `VICIS.loss`, at the end. Shapes: B sets (or pictures), N context images, P query-target pairs a set,
-K directions, T tokens, D a layer's width, and C, H, W the channels and sides of a picture or latent.
+K directions, T tokens, D the width of the layer at hand, and C, H, W the channels and sides of a picture or latent.
 """
 
 from collections.abc import Callable
@@ -43,7 +46,7 @@ class Sizes:
 
 
 class Block(nn.Module):
-    """A pre-norm transformer block. Modulated, it is SiT's: adaLN-Zero steers each of its two halves."""
+    """A pre-norm transformer block. Modulated, a vector shifts, scales and gates each half (adaLN-Zero)."""
 
     def __init__(self, width: int, heads: int, modulated: bool = False, eps: float = 1e-6):
         super().__init__()
@@ -88,7 +91,7 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 
 class ViT(nn.Module):
-    """The encoder: pixels (B, 3, H, W) -> CLS, then patch tokens (B, T, D)."""
+    """The frozen encoder, such as DINOv2: pixels (B, 3, H, W) -> a summary token (CLS), then patch tokens (B, T, D)."""
 
     def __init__(self, size: int, patch: int, width: int, depth: int, heads: int, registers: int, eps: float):
         super().__init__()
@@ -165,7 +168,7 @@ def sinusoids(values: Tensor, width: int) -> Tensor:
 
 
 class SiT(nn.Module):
-    """Sec. 3.2.3: the velocity of noisy latents (B, C, H, W) at times t (B,), given a condition (B, D)."""
+    """The generator (Sec. 3.2.3): the velocity of noisy latents (B, C, H, W) at times (B,), given conditions (B, D)."""
 
     position: Tensor
 
@@ -177,7 +180,8 @@ class SiT(nn.Module):
         numbers = sizes.latent_channels * self.patch**2  # in one patch
         self.predict_target = sizes.predict_target
         line = torch.arange(self.side, device="cpu")  # no checkpoint holds it, so it is made even on the meta device
-        self.register_buffer("position", sinusoids(torch.cartesian_prod(line, line), width // 2).flatten(1), False)
+        position = sinusoids(torch.cartesian_prod(line, line), width // 2).flatten(1)
+        self.register_buffer("position", position, persistent=False)
         self.embed = nn.Linear(numbers, width)
         self.time = mlp(min(256, width), width, width)
         self.condition = nn.Linear(sizes.direction_dim, width)
@@ -205,7 +209,7 @@ class SiT(nn.Module):
         x = self.out(F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift)
         output = F.pixel_shuffle(x.mT.unflatten(2, (self.side, self.side)), self.patch).float()
         if self.predict_target:  # Departure (Li and He, 2025): a narrow network need not carry the noise through
-            return (output - latents) / (1 - t[:, None, None, None]).clamp(min=0.1)
+            return (output - latents) / (1 - t[:, None, None, None]).clamp(min=0.1)  # bounded near the data
         return output
 
 
@@ -274,5 +278,5 @@ class VICIS(nn.Module):
     def loss(self, batch: Batch) -> Tensor:
         condition = self.instantiate(batch["context"], batch["query"])
         condition = condition * batch["keep"][..., None]  # a few pairs learn the flow with no condition
-        pairs = (x.flatten(0, 1) for x in (batch["target"], batch["noise"], batch["t"], condition))
-        return flow_loss(self.generator, *pairs)
+        target, noise, t = (batch[name].flatten(0, 1) for name in ("target", "noise", "t"))  # each pair on its own
+        return flow_loss(self.generator, target, noise, t, condition.flatten(0, 1))

@@ -231,6 +231,7 @@ def open_for(opening: Opening, context: list[Picture], query: Path) -> Sampler:
 def write_ranking(sampler: Sampler, context: list[Picture], query: Path, folder: Path, best: int, out: Path) -> None:
     """Print every photo's score, and draw the best that are none of the inputs."""
     ranking = sampler.rank(context, query, folder)
+    say("Each photo's score is minus its distance from the query, in the space that the set names:")
     say("\n".join(f"{score:8.3f}  {photo}" for photo, score in ranking))
     inputs = np.stack([look(open_image(picture)) for picture in (*context, query)])
     others = (photo for photo, _ in ranking if not are_among(look(open_image(photo))[None], inputs))

@@ -3,6 +3,9 @@
 python train.py --dataset toy
 python train.py --dataset folder --data my_photos
 torchrun --nproc_per_node=8 train.py --dataset imagenet
+
+A step: `Batches` in data.py draws episodes, `VICIS.loss` in model.py scores them, and `train_step` moves the weights.
+Under torchrun each of WORLD processes, a rank, takes a part of the batch. Otherwise WORLD is 1.
 """
 
 import os
@@ -36,6 +39,7 @@ MEMORY_ADVICE = "add --resume with a lower --micro-sets or with --recompute, nei
 
 def make_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
     """Adam. Departure: with a `muon_lr`, the matrices go to Muon, which steps equally far along all their axes."""
+    # A matrix with a short side is an input, an output or a list of tokens, and stays with Adam.
     matrices = [p for p in model.parameters() if config.muon_lr and p.ndim == 2 and min(p.shape) >= 32]
     rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
     adam = torch.optim.Adam(rest, config.lr, betas=(0.9, 0.99), fused=True)
@@ -59,8 +63,8 @@ def backward(objective: nn.Module, work: list[tuple[float, Batch]]) -> Tensor:
     losses = []
     for i, (share, piece) in enumerate(work, 1):
         with exchanging(objective, now=i == len(work)):  # ranks exchange gradients once, with the last piece
-            loss = share * objective(piece)
-            (WORLD * loss).backward()  # they average them, and we want their sum
+            loss = share * objective(piece)  # this calls `VICIS.loss`
+            (WORLD * loss).backward()  # the exchange divides by WORLD, and `share` has done so already
         losses.append(loss.detach())
     total = torch.stack(losses).sum()
     if WORLD > 1:
@@ -105,7 +109,7 @@ def train(run: Run, parts: Parts) -> None:
     sampler = Sampler(model, run.frozen, data.dataset.cache)
     watch = Watch(sampler, batches, held_out_batches(run, data, parts), run.machine.micro_sets)
     with Journal(run, data, optimizers, watch) as journal:
-        for step, batch in journal.steps(batches):  # from where the run stopped
+        for step, batch in journal.steps(batches):  # `batches[step]`, from where the run stopped
             work = pieces(batch, config.sets, run.machine.micro_sets, device)
             loss = train_step(objective, optimizers, work, schedule(step, config))
             journal.record(step, loss)  # logs, saves, previews, stops

@@ -10,7 +10,7 @@ import numpy as np
 
 from nanovicis.attributes import UNKNOWN, Attributes
 from nanovicis.datasets import Dataset
-from nanovicis.folders import Classes, Files, find_splits, walk
+from nanovicis.folders import SPLIT, Classes, Files, find_splits, walk
 from nanovicis.hierarchy import composed
 from nanovicis.runtime import say
 from nanovicis.tables import Sheet, read_sheet
@@ -30,6 +30,15 @@ def tails(path: str) -> list[str]:
 def count(things: list[str], what: str) -> None:
     if things:
         say(f"Leaving out {len(things)} {what}, such as {things[0]}")
+
+
+def split_column(sheet: Sheet, key: int) -> int | None:
+    """The column that says train, val or test, and nothing else."""
+    for i in set(range(len(sheet.header))) - {key}:
+        kinds = {match[2].lower() if (match := SPLIT.fullmatch(row.cell(i))) else row.cell(i) for row in sheet.rows}
+        if {"train"} < kinds - {""} <= {"train", "val", "test"}:
+            return i
+    return None
 
 
 class Pictures:
@@ -56,6 +65,7 @@ class Table(Dataset):
     """A picture's class is its attributes, written as JSON."""
 
     options = ("table", "attributes")
+    marked: dict[str, str]  # each picture's split, if a column gives it; `described` fills it in
 
     def sheets(self) -> list[Sheet]:
         usual = [folder / "metadata.csv" for folder in (self.root, *find_splits(self.root).values())]
@@ -70,10 +80,12 @@ class Table(Dataset):
         found: dict[str, Cells] = {}
         lines: dict[str, int] = {}
         lost, overlong = [], []
+        self.marked = {}
         for sheet in self.sheets():
             headings = [heading for heading in sheet.header if heading]
             key = sheet.column(next((name for name in headings if name.casefold() == "file_name"), headings[0]))
             columns = [sheet.column(name) for name in self.source.attributes or self.known or headings]
+            split = split_column(sheet, key)
             here, top = sheet.path.resolve().parent, self.root.resolve()
             folder = composed(here.relative_to(top).as_posix()) if here.is_relative_to(top) else "."
             for row in sheet.rows:
@@ -86,13 +98,19 @@ class Table(Dataset):
                 elif not paths:
                     lost.append(f"{row.cell(key)} ({where})")
                 else:
-                    texts = {sheet.header[i]: " ".join(row.cell(i).split()) for i in columns if i != key}
+                    texts = {sheet.header[i]: " ".join(row.cell(i).split()) for i in columns if i not in (key, split)}
                     cells = {heading: text for heading, text in texts.items() if text.casefold() not in EMPTY}
                     if found.setdefault(paths[0], cells) != cells:
                         raise ValueError(f"{where}, and line {lines[paths[0]]} differ on {paths[0]}: keep one.")
                     lines.setdefault(paths[0], row.line)
+                    if split is not None and (match := SPLIT.fullmatch(row.cell(split))):
+                        self.marked[paths[0]] = match[2].lower()
         if not found:
-            raise ValueError(f"The column {sheet.header[key]} of {sheet.path} names no picture in {self.root}.")
+            raise ValueError(
+                f"The column {sheet.header[key]} of {sheet.path} names no picture in {self.root}: "
+                "call the one that does file_name."
+            )
+        count([path for path in found if self.marked and path not in self.marked], "picture(s) with no split")
         count(overlong, "row(s) with more cells than headings")
         count(lost, "row(s) with no picture")
         count([path for path in pictures.paths if path not in found], "picture(s) with no row")
@@ -140,12 +158,12 @@ class Table(Dataset):
         return dict(sorted(classes.items()))
 
     def listing(self, split: str) -> Files | None:
-        splits = {name: path.relative_to(self.root).as_posix() + "/" for name, path in find_splits(self.root).items()}
-        splits = {name: top for name, top in splits.items() if any(path.startswith(top) for path in self.classes)}
-        tops = {"train": splits.get("train"), "val": splits.get("val", splits.get("test"))} if splits else {"train": ""}
-        if (top := tops.get(split)) is None:
-            return None
-        return Files(self.root, [(path, label) for path, label in self.classes.items() if path.startswith(top)])
+        tops = {name: path.relative_to(self.root).as_posix() + "/" for name, path in find_splits(self.root).items()}
+        by_folder = {path: name for path in self.classes for name, top in tops.items() if path.startswith(top)}
+        splits = self.marked or by_folder or dict.fromkeys(self.classes, "train")
+        wanted = "test" if split == "val" and "val" not in splits.values() else split
+        labelled = [(path, label) for path, label in self.classes.items() if splits.get(path) == wanted]
+        return Files(self.root, labelled) if labelled else None
 
     def groups(self, files: Files) -> Classes:
         return {"": files.rows()}

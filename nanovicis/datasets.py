@@ -25,7 +25,7 @@ class Source:
     """Where the images are. What is not given is the checkpoint's, if there is one."""
 
     dataset: str = setting("", "toy, folder, table or imagenet; by default the checkpoint's, or else toy")
-    data: Path = setting(None, "the images; by default the checkpoint's, or else data/<dataset>")  # noqa: RUF009
+    data: Path = setting(None, "the images; by default those of that checkpoint, or data/<dataset>")  # noqa: RUF009
     hierarchy: Path | None = setting(None, "a JSON concept tree, in place of the folders or WordNet")  # noqa: RUF009
     as_tree: bool = setting(False, "take folders that look like splits, as men/shoes and women/shoes do, as concepts")
     table: Path | None = setting(None, "for --dataset table: the CSV; by default metadata.csv")  # noqa: RUF009
@@ -119,7 +119,10 @@ class Dataset:
         files = self.read("val" if self.has_val else "train")
         if self.seen.unrecorded and not len(self.seen.digests) and files.root == find_splits(self.root).get("train"):
             raise ValueError(f"The model may have been trained on {files.root}: add the val folder beside it.")
+        listed = len(files.rows())
         files = splits.unseen(splits.distinct(files, self.groups(files), self.cache), self.seen, self.cache)
+        if self.has_val and (copies := listed - len(files.rows())):
+            say(f"Leaving out {copies} held-out file(s) that are copies of training photos, or of each other.")
         if not files.classes:
             raise ValueError(f"The model was trained on every photo in {files.root}: held-out photos must be new ones.")
         return files
@@ -159,8 +162,8 @@ class Photos(Dataset):
         trained_on = hierarchy.from_folders(self.recorded.classes).leaves
         if not self.source.as_tree and not all(folder in trained_on for folder in folders):
             raise ValueError(
-                f"In {self.root}, {folders[0]} and {folders[1]} look more like splits than like kinds of thing: "
-                "rename them train and val, or pass the one with your photos as --data, or else add --as-tree."
+                f"In {self.root}, {folders[0]} and {folders[1]} may be splits: if they are kinds of thing, add "
+                "--as-tree; if not, give --data one tree of photos, or two that are nested alike as train/ and val/."
             )
 
     def tree(self, classes: Collection[str]) -> Tree:

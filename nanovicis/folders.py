@@ -191,7 +191,7 @@ def like_splits(classes: Collection[str], has_splits: bool) -> list[str]:
     """Folders that by their shape may be splits, or views of the same photos, and no kinds of thing.
 
     Either two siblings hold mostly the same subfolders; or, at the top of a folder that has no splits, one is sorted
-    into classes and the others are unsorted heaps.
+    into classes and the others are unsorted heaps, or one has a split's name. A heap called train may hold trains.
     """
     tree = from_folders(classes)
     choices: dict[str, set[str]] = defaultdict(set)  # folder -> the names between which one chooses below it
@@ -206,8 +206,9 @@ def like_splits(classes: Collection[str], has_splits: bool) -> list[str]:
     while len(top) == 1 and top[0] in tree.children:  # a wrapper
         top = tree.children[top[0]]
     ordered = [folder for folder in top if choices[folder]]
-    named = [folder for folder in ordered if SPLIT.fullmatch(folder.rpartition("/")[2])]
-    if has_splits or not (named or len(ordered) == 1):
+    matches = {folder: SPLIT.fullmatch(folder.rpartition("/")[2]) for folder in top}
+    named = [folder for folder, match in matches.items() if match and (choices[folder] or match[2].lower() != "train")]
+    if has_splits or not ordered or not (named or len(ordered) == 1):
         return []
     first = (named or ordered)[0]
     return [first, next(folder for folder in top if folder != first)]

@@ -53,12 +53,13 @@ def report_changes(run: Run, others: splits.Digests) -> None:
     out = run.plan.out.resolve()
     free = next(path for n in range(2, 10**6) if not (path := out.with_name(f"{out.name}-{n}")).exists())
     flags = {"dataset": source.dataset, "data": source.data, "hierarchy": source.hierarchy, "table": source.table}
-    flags |= {"init": out / "ckpt.pt", "out": free}
+    flags |= {"hold-out": run.config.hold_out, "init": out / "ckpt.pt", "out": free}
     words = ["python", sys.argv[0], *(f"--{name}={value}" for name, value in flags.items() if value)]
     words += ["--as-tree"] * source.as_tree
     words += ["--attributes", *dataset.known] if "attributes" in dataset.options else []
     command = subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
-    say(f"{source.data} has changed: {'; '.join(changes)}. This run goes on with its photos and classes as they were.")
+    changed = source.table or source.data
+    say(f"{changed} has changed: {'; '.join(changes)}. This run trains on its photos and classes as they were.")
     say(f"To train on the folder as it now is:\n  {command}")
 
 

@@ -64,7 +64,8 @@ class Report:
             if not math.isfinite(scores.get(key, math.nan)):
                 return "-"
             digits = 0 if type(scores[key]) is int else 3 if key.startswith(("entropy", "diversity", "loss")) else 2
-            return " ± ".join(f"{scores[name]:.{digits}f}" for name in (key, f"{key}_ci") if name in scores)
+            shown = [key, f"{key}_ci"] if scores.get(f"{key}_ci") else [key]  # a few episodes may all agree by luck
+            return " ± ".join(f"{scores[name]:.{digits}f}" for name in shown)
 
         keys = list(dict.fromkeys(key for scores in self.rows.values() for key in scores if not key.endswith("_ci")))
         table = [["", *(key.replace("_", " ") for key in keys)]]
@@ -82,7 +83,9 @@ def verdict(score: Callable[[Results], Scores], played: dict[str, Results], held
     `held_out` is the usual number of photos in a class. A control meets the model on the tasks that both have.
     """
     if held_out < 5:
-        return f"Some {held_out:.0f} held-out photos a class are too few to tell whether the model works: it takes 5."
+        return (
+            f"A usual class has {held_out:.0f} held-out photo(s), too few to tell whether the model works: it takes 5."
+        )
     ours = next(iter(played.values()))
     lead = ""
     for name, meaning in CONTROLS.items():

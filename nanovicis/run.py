@@ -90,6 +90,19 @@ def open_dataset(
     return kind(source, cache, start.seen if start else Seen(), start.concepts if start and same_concepts else {})
 
 
+def fresh_source(source: Source, init: Checkpoint | None) -> Source:
+    """Of a new run. With --init and no --dataset it is the checkpoint's, and so is the table of that folder."""
+    if not init:
+        return replace(source, dataset=source.dataset or "toy")
+    home = Path(init.seen.folder)
+    if not source.dataset:
+        source = replace(source, dataset=init.dataset, data=source.data or home)
+    if source.dataset == init.dataset == "table" and source.data and source.data.resolve() == home.resolve():
+        table = source.table or (home / init.table if init.table else None)
+        return replace(source, table=table, attributes=source.attributes or list(init.concepts))
+    return source
+
+
 def origin_of(init: Path) -> dict[str, str]:
     digest = hashlib.sha256()
     with open(path := find(init), "rb") as file:
@@ -206,8 +219,7 @@ def resolved(given: dict[str, Any], kind: str, datasets: Datasets) -> Iterator[R
     with owning(plan.out):
         start = starting_point(plan, kind)
         progress = start.progress if start else None
-        if not progress:
-            source = replace(source, dataset=source.dataset or "toy")
+        source = source if progress else fresh_source(source, start)
         machine = replace(Machine(), **among(given, Machine))
         dataset = open_dataset(source, datasets, Cache(machine.cache), start, same_concepts=bool(progress))
         preset = plan.model or (start.preset if start else dataset.preset)

@@ -119,7 +119,7 @@ def differences(files: Files, *then: Digests) -> list[str]:
 
     def told(counts: Counter[str], what: str) -> list[str]:
         known = {label for one in then for label in one}
-        places = [label if label in known else f"the new class {label}" for label, _ in (+counts).most_common(3)]
+        places = [label if label in known else f"{label} (a new class)" for label, _ in (+counts).most_common(3)]
         more = " and elsewhere" if len(+counts) > 3 else ""
         return [f"{counts.total()} {what} {', '.join(places)}{more}"] if places else []
 

@@ -206,8 +206,17 @@ def test_a_resume_says_how_its_folder_has_changed_and_its_command_trains_on_that
         (photos / f"animal/dog/pug/{n}.png").rename(photos / f"animal/dog/husky/moved {n}.png")
     script(*flags, "--resume")
     output = capsys.readouterr().out
-    assert "6 new photo(s) in the new class vehicle/van, animal/cat; 2 photo(s) moved to animal/dog/husky." in output
+    assert "6 new photo(s) in vehicle/van (a new class), animal/cat; 2 photo(s) moved to animal/dog/husky." in output
     assert training("run").losses.equal(training("unbroken").losses)
     script(*shlex.split(output.partition("as it now is:\n")[2].splitlines()[0])[1:])
     counts = {label: len(digests) for label, digests in load("run-2/ckpt.pt").seen.photos.items()}
     assert counts["vehicle/van"] == 4 and counts["animal/dog/husky"] > counts["animal/dog/pug"]
+
+
+def test_the_command_for_a_changed_folder_keeps_a_concept_held_out(run, capsys):
+    flags = [*run, "--data", photos := write_photos(Path("photos"), count=10), "--hold-out", "animal/dog/pug"]
+    script(*flags, "--steps", 1)
+    Image.new("RGB", (9, 9)).save(photos / "animal/cat/new.png")
+    script(*flags, "--steps", 2, "--resume")
+    script(*shlex.split(capsys.readouterr().out.partition("as it now is:\n")[2].splitlines()[0])[1:])
+    assert "animal/dog/pug" not in load("run-2/ckpt.pt").seen.photos

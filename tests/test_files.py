@@ -174,6 +174,7 @@ def paths(*folders):
         ["train/cat,dog", "test_images"],
         ["sorted/pets/cat,dog", "sorted/cars/bus,van", "unlabeled/images"],
         ["train/cat,dog", "pool/monday,tuesday"],
+        ["pets/cat,dog", "cars/bus,van", "test"],
         ["cars/bus,van", "pets/day/cat,dog", "pets/night/cat,dog"],
     ],
 )
@@ -185,6 +186,7 @@ def test_splits_show_by_their_shape_whatever_they_are_called(folders):
     "folders",
     [
         ["vehicle/train,bus", "animal/cat,dog"],
+        ["train", "cars/bus,van", "animal/cat,dog"],
         ["animal/cat,other", "vehicle/bus,other"],
         ["animal/cat/images", "animal/dog/images", "vehicle/bus/images", "vehicle/car/images"],
         ["bag", "shoes/boot,sandal", "clothes/dress", "clothes/tops/coat,shirt"],
@@ -202,7 +204,7 @@ def test_an_ambiguous_folder_is_refused_before_caching_and_one_flag_takes_it(tin
         "--cache",
         "c",
     ]
-    assert "men and women look more like splits" in refusal("train.py", *flags) and not Path("c").exists()
+    assert "men and women may be splits" in refusal("train.py", *flags) and not Path("c").exists()
     script("train.py", *flags, "--as-tree", "--steps", 1)
     assert "3 concepts over 4 classes:\n  men: shirts, shoes\n" in capsys.readouterr().out
 

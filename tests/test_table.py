@@ -223,3 +223,20 @@ def test_an_attribute_that_is_held_out_gets_its_own_rows(train):
     assert "is no concept that sets can show" in refusal(*train, "--hold-out", "red+blue")
     script(*train, "--hold-out", "red", "--latent-channels", 4)
     assert {"held out: red", "held out: red, wrong context"} < set(scores("run/ckpt.pt")["rows"])
+
+
+def test_a_column_of_splits_is_the_split_and_no_attribute():
+    rows = write_catalogue(Path("shop"), count=6)
+    write_table(Path("shop"), [[*row[:3], "Test" if n % 6 == 0 else "train"] for n, row in enumerate(rows)])
+    assert listed("val") == expected(rows[::6])
+    assert listed() == expected(row for n, row in enumerate(rows) if n % 6)
+
+
+def test_a_fine_tune_keeps_the_data_that_its_flags_leave_open(home, train):
+    rows = [[*row[:3], "odd" if n % 2 else "even"] for n, row in enumerate(write_catalogue(Path("other")))]
+    table = write_table(Path("other"), rows, name="goods.csv")
+    script(*train, "--data", "other", "--table", table, "--attributes", "red", "blue", "--latent-channels", 4)
+    script("train.py", "--init", "run/ckpt.pt", "--out", "tuned", "--cache", home / "cache", "--steps", 1)
+    first, tuned = load("run/ckpt.pt"), load("tuned/ckpt.pt")
+    assert (tuned.dataset, tuned.table, tuned.concepts) == ("table", "goods.csv", first.concepts)
+    assert tuned.seen.folder == first.seen.folder
