@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -41,6 +42,7 @@ def run_script(main: Callable[[], object], memory_advice: str = "use a smaller p
         sys.exit("Interrupted.")
     if dist.is_initialized():
         gather(None)  # no rank leaves while another still talks to it
+        time.sleep(0.5)  # gloo's threads need the GIL to free that message, and torch 2.6 holds it as it joins them
         dist.destroy_process_group()
         patient_group.cache_clear()  # ends its threads, which abort the process if they still work as Python exits
 
