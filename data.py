@@ -50,10 +50,9 @@ class AttributeEpisodes:
     TRIES = 30  # a table may allow no perfect draw, and then the last one serves
 
     def __init__(self, table: Attributes, hold_out: str = ""):
-        """It leaves out the concept `hold_out`, and those that contain it."""
+        """No set agrees on just the attributes of `hold_out`."""
         self.table = table
-        kept_out = set(table.named(hold_out))
-        self.concepts = [concept for concept in table.concepts if not (kept_out and kept_out <= set(concept))]
+        self.concepts = [concept for concept in table.concepts if concept != table.named(hold_out)]
         if not self.concepts:
             raise ValueError("No attribute has two values of two pictures each: add pictures.")
         lengths = [len(concept) for concept in self.concepts]  # a concept is a tuple of attributes

@@ -226,7 +226,7 @@ def test_a_photo_set_varies_over_a_concept_and_each_pair_shares_one_of_its_child
         assert not {*context} & {*queries, *targets}
 
 
-@pytest.mark.parametrize(("hold_out", "concepts"), [("", 4 + 6 + 4), ("colour + shape", 4 + 5 + 2)])
+@pytest.mark.parametrize(("hold_out", "concepts"), [("", 4 + 6 + 4), ("colour + shape", 4 + 5 + 4)])
 def test_a_toy_set_agrees_on_its_concept_alone_and_never_shows_a_held_out_picture(hold_out, concepts):
     toy, rng, seen = AttributeEpisodes(toy_table(np.flatnonzero(~HELD_OUT)), hold_out), random.Random(0), set()
     assert HELD_OUT.sum() == len(LABELS) // 10
@@ -238,7 +238,7 @@ def test_a_toy_set_agrees_on_its_concept_alone_and_never_shows_a_held_out_pictur
         assert len(context) == size and not HELD_OUT[[*context, *queries, *targets]].any()
         assert not {*context} & {*queries, *targets}
         seen.add(concept)
-    assert len(seen) == concepts and any({0, 3} <= set(concept) for concept in seen) != bool(hold_out)
+    assert len(seen) == concepts and ((0, 3) in seen) != bool(hold_out)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Set runs side by side: their scores with the spread over seeds, and a plot of their held-out losses.
+"""Set runs side by side: their scores with the spread over seeds, and a plot of their held-out checks.
 
 python experiments/compare.py runs/a-* runs/b-*
 
@@ -26,7 +26,7 @@ from nanovicis.outputs import refuse_overwriting
 from nanovicis.report import aligned
 from nanovicis.runtime import run_script
 
-CURVES = {"held_out_loss": "held-out loss", "set_gain": "set gain"}
+CURVES = {"held_out_loss": "held-out loss", "set_gain": "set gain", "directions": "distinct directions"}
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def table(groups: dict[str, list[Finished]]) -> str:
 
 
 def plot(groups: dict[str, list[Finished]]) -> Figure:
-    figure = Figure((10, 3.6), layout="constrained")
+    figure = Figure((13, 3.6), layout="constrained")
     for axes, (name, title) in zip(figure.subplots(1, len(CURVES)), CURVES.items(), strict=True):
         axes.set(xlabel="step", ylabel=title)
         lines = []
