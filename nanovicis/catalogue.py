@@ -33,10 +33,10 @@ def count(things: list[str], what: str) -> None:
 
 
 def split_column(sheet: Sheet, key: int) -> int | None:
-    """The column that says train, val or test, and nothing else."""
+    """The column in which most cells say train, val or test."""
     for i in set(range(len(sheet.header))) - {key}:
-        kinds = {match[2].lower() if (match := SPLIT.fullmatch(row.cell(i))) else row.cell(i) for row in sheet.rows}
-        if {"train"} < kinds - {""} <= {"train", "val", "test"}:
+        said = [match[2].lower() for row in sheet.rows if (match := SPLIT.fullmatch(row.cell(i)))]
+        if 2 * len(said) > len(sheet.rows) and {"train"} < set(said):
             return i
     return None
 

@@ -227,9 +227,11 @@ def test_an_attribute_that_is_held_out_gets_its_own_rows(train):
 
 def test_a_column_of_splits_is_the_split_and_no_attribute():
     rows = write_catalogue(Path("shop"), count=6)
-    write_table(Path("shop"), [[*row[:3], "Test" if n % 6 == 0 else "train"] for n, row in enumerate(rows)])
+    marked = [[*row[:3], "Test" if n % 6 == 0 else "train"] for n, row in enumerate(rows)]
+    marked[-1][3] = "unsure"
+    write_table(Path("shop"), marked)
     assert listed("val") == expected(rows[::6])
-    assert listed() == expected(row for n, row in enumerate(rows) if n % 6)
+    assert listed() == expected(row for n, row in enumerate(rows[:-1]) if n % 6)
 
 
 def test_a_fine_tune_keeps_the_data_that_its_flags_leave_open(home, train):
