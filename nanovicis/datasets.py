@@ -68,6 +68,10 @@ class Dataset:
         """Within each of these, copies count once and a fifth is held out."""
         return files.classes
 
+    def steps_needed(self, usual: int) -> int:
+        """The default number of steps, given the preset's."""
+        return usual
+
     def report_fit(self, held_out: Images, out: Path) -> None:
         """Show how well an autoencoder of our own was fitted. Only the toy can tell."""
 

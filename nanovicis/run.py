@@ -230,8 +230,9 @@ def resolved(given: dict[str, Any], kind: str, datasets: Datasets) -> Iterator[R
         torch.set_num_threads(machine.threads or torch.get_num_threads())
 
         photos = len(dataset.recorded.digests) if progress else first_look(dataset, config)
-        usual_steps = PRESETS.get(preset, config).steps or suitable_steps(photos)
-        config = replace(config, steps=config.steps or suitable_steps(photos))
+        usual_steps = dataset.steps_needed(PRESETS.get(preset, config).steps or suitable_steps(photos))
+        asked_steps = config.steps if start or "steps" in given else usual_steps
+        config = replace(config, steps=asked_steps or suitable_steps(photos))
         frozen = frozen_networks(given, config, computing(machine, progress), start)
         origin = progress.origin if progress else on_first_rank(lambda: origin_of(plan.init) if plan.init else {})
         length = config.steps / usual_steps

@@ -15,6 +15,7 @@ import torch
 from helpers import finish, refusal, start, toy_with_backgrounds
 from PIL import Image
 
+from data import DATASETS
 from eval import score_attributes
 from nanovicis import hierarchy
 from nanovicis.cache import Cache
@@ -22,11 +23,13 @@ from nanovicis.checkpoint import load
 from nanovicis.datasets import Source
 from nanovicis.folders import list_split
 from nanovicis.presets import PRESETS
+from nanovicis.run import resolved
 from nanovicis.splits import Seen
 from nanovicis.trials import Scoring
 from toy import make_fashion
 from toy.dataset import Toy
 from toy.judge import clean_pictures
+from toy.make_shapes import ATTRIBUTES
 
 
 def test_an_attribute_added_to_the_table_reaches_training_the_judge_and_the_score():
@@ -87,3 +90,12 @@ def test_fashion_is_downloaded_checked_and_sorted_into_its_tree(monkeypatch):
     assert len(files) == 20 and len(list_split(Path("data/fashion"), "val", True)) == 10
     assert Image.open(files[files.classes["shoes/sneaker"][0]]).getpixel((3, 3)) == 20 * 7
     assert len(hierarchy.from_folders(files.classes).children) == 4
+
+
+@pytest.mark.parametrize(("added", "steps"), [({}, 4000), ({"background": ["black", "navy"]}, 7000)])
+def test_the_default_steps_grow_with_the_attributes(toy, monkeypatch, added, steps):
+    monkeypatch.setattr("toy.dataset.ATTRIBUTES", ATTRIBUTES | added)
+    monkeypatch.setattr("nanovicis.run.first_look", lambda *_: 2835)
+    for given, expected in ({}, steps), ({"steps": 300}, 300):
+        with resolved({"data": toy[1], **given}, "VICIS", DATASETS) as run:
+            assert (run.config.steps, run.length) == (expected, expected / steps)

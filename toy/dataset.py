@@ -86,6 +86,10 @@ class Toy(Dataset):
     def concepts(self, files: Files) -> Attributes:
         return toy_table(files.rows())
 
+    def steps_needed(self, usual: int) -> int:
+        """A fifth attribute makes 25 concepts of 14, and the set learner needs as much longer to tell them apart."""
+        return round(usual * 1.75 ** max(0, len(ATTRIBUTES) - len(PAPER_ATTRIBUTES)))
+
     @property
     def paper(self) -> dict[str, Scores]:
         """Tab. A, for sets of 5, if these are the paper's attributes."""
