@@ -8,7 +8,6 @@ A cost that grows with its job shows a ratio of ten or less.
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +17,7 @@ import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from experiments.timing import Work
 from nanovicis import packs
 from nanovicis.flags import flags
 from nanovicis.gallery import Neighbours
@@ -27,8 +27,6 @@ from nanovicis.predictions import read_predictions
 from nanovicis.presets import PRESETS
 from nanovicis.runtime import run_script
 from nanovicis.trials import Scoring, Trials
-
-Work = Callable[[], object]
 
 
 class MadeUp:

@@ -65,9 +65,10 @@ class Quiz:
         self.raw = Neighbours(images, max(map(len, table.values.values())))
         self.gallery = Gallery(images) if sampler.frozen.retrieves else None
         self.judged: dict[int, np.ndarray] = {}  # the real queries so far
-        if isinstance(dataset, Toy) and not self.gallery:
-            dataset.check_size(config.image_size)
-        self.judge = judge or (ToyJudge() if isinstance(dataset, Toy) else AttributeJudge(dataset, images))
+        if not self.gallery:  # a retrieved photo is judged by its own labels
+            if isinstance(dataset, Toy):
+                dataset.check_size(config.image_size)
+            self.judge = judge or (ToyJudge() if isinstance(dataset, Toy) else AttributeJudge(dataset, images))
 
     def draw(self, concepts: list[Concept], size: int | None = None, wrong_context: bool = False) -> list[Question]:
         """The concepts take turns. A wrong context shows as many other attributes, where there are such."""
