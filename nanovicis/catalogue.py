@@ -5,6 +5,7 @@ import posixpath
 from collections import Counter, defaultdict
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,13 @@ FEWEST, ENOUGH = 10, 40  # pictures of a value; between the two, it needs a 200t
 EMPTY = {"", "na", "n/a", "#n/a", "nan", "null"}
 
 Cells = dict[str, str]  # heading -> value, for those that are not empty
+
+
+class Entry(NamedTuple):
+    """What a table says of a picture."""
+
+    cells: Cells
+    split: str | None  # if a column gives it
 
 
 def tails(path: str) -> list[str]:
@@ -65,7 +73,6 @@ class Table(Dataset):
     """A picture's class is its attributes, written as JSON."""
 
     options = ("table", "attributes")
-    marked: dict[str, str]  # each picture's split, if a column gives it; `described` fills it in
 
     def sheets(self) -> list[Sheet]:
         usual = [folder / "metadata.csv" for folder in (self.root, *find_splits(self.root).values())]
@@ -74,13 +81,13 @@ class Table(Dataset):
             raise ValueError(f"{(paths or usual)[0]} is not a file: pass --table with the CSV of these pictures.")
         return [read_sheet(path, self.source.attributes or self.known) for path in paths]
 
-    def described(self) -> dict[str, Cells]:
-        """Each picture that has a row, with the columns that are asked for, or else all."""
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        """Of each picture that has a row, with the columns that are asked for, or else all."""
         pictures = Pictures(self.root)
-        found: dict[str, Cells] = {}
+        found: dict[str, Entry] = {}
         lines: dict[str, int] = {}
         lost, overlong = [], []
-        self.marked = {}
         for sheet in self.sheets():
             headings = [heading for heading in sheet.header if heading]
             key = sheet.column(next((name for name in headings if name.casefold() == "file_name"), headings[0]))
@@ -100,17 +107,18 @@ class Table(Dataset):
                 else:
                     texts = {sheet.header[i]: " ".join(row.cell(i).split()) for i in columns if i not in (key, split)}
                     cells = {heading: text for heading, text in texts.items() if text.casefold() not in EMPTY}
-                    if found.setdefault(paths[0], cells) != cells:
+                    mark = None if split is None else SPLIT.fullmatch(row.cell(split))
+                    entry = Entry(cells, mark[2].lower() if mark else None)
+                    if found.setdefault(paths[0], entry) != entry:
                         raise ValueError(f"{where}, and line {lines[paths[0]]} differ on {paths[0]}: keep one.")
                     lines.setdefault(paths[0], row.line)
-                    if split is not None and (match := SPLIT.fullmatch(row.cell(split))):
-                        self.marked[paths[0]] = match[2].lower()
         if not found:
             raise ValueError(
                 f"The column {sheet.header[key]} of {sheet.path} names no picture in {self.root}: "
                 "call the one that does file_name."
             )
-        count([path for path in found if self.marked and path not in self.marked], "picture(s) with no split")
+        if any(entry.split for entry in found.values()):
+            count([path for path, entry in found.items() if not entry.split], "picture(s) with no split")
         count(overlong, "row(s) with more cells than headings")
         count(lost, "row(s) with no picture")
         count([path for path in pictures.paths if path not in found], "picture(s) with no row")
@@ -142,10 +150,9 @@ class Table(Dataset):
     @cached_property
     def classes(self) -> dict[str, str]:
         """Of each picture that has a usable value."""
-        described = self.described()
-        usable = self.usable_values(list(described.values()))
+        usable = self.usable_values([entry.cells for entry in self.entries.values()])
         classes = {}
-        for path, cells in described.items():
+        for path, (cells, _) in self.entries.items():
             folded = {heading.casefold(): text.casefold() for heading, text in cells.items()}
             values = {name: usable[name].get(folded.get(name.casefold(), "")) for name in usable}
             if any(values.values()):
@@ -160,7 +167,8 @@ class Table(Dataset):
     def listing(self, split: str) -> Files | None:
         tops = {name: path.relative_to(self.root).as_posix() + "/" for name, path in find_splits(self.root).items()}
         by_folder = {path: name for path in self.classes for name, top in tops.items() if path.startswith(top)}
-        splits = self.marked or by_folder or dict.fromkeys(self.classes, "train")
+        by_column = {path: entry.split for path, entry in self.entries.items() if entry.split}
+        splits = by_column or by_folder or dict.fromkeys(self.classes, "train")
         wanted = "test" if split == "val" and "val" not in splits.values() else split
         labelled = [(path, label) for path, label in self.classes.items() if splits.get(path) == wanted]
         return Files(self.root, labelled) if labelled else None

@@ -232,6 +232,9 @@ def test_a_column_of_splits_is_the_split_and_no_attribute():
     write_table(Path("shop"), marked)
     assert listed("val") == expected(rows[::6])
     assert listed() == expected(row for n, row in enumerate(rows[:-1]) if n % 6)
+    write_table(Path("shop"), [*marked, [*rows[0][:3], "train"]])
+    with pytest.raises(ValueError, match=r"and line 2 differ on images/0.png"):
+        listed()
 
 
 def test_a_fine_tune_keeps_the_data_that_its_flags_leave_open(home, train):
