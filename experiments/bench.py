@@ -28,7 +28,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from data import pieces
-from experiments.timing import BENCHED, euler_step, in_turns, random_batch, random_frozen, seconds
+from experiments.timing import BENCHED, euler_step, in_turns, peak_gb, random_batch, random_frozen, seconds
 from model import VICIS, Batch
 from nanovicis.checkpoint import make_model
 from nanovicis.flags import at_least, flags, path
@@ -106,14 +106,6 @@ def count(config: Config, machine: Machine, size: int) -> dict[str, float]:
         # fp32 weights, gradients and Adam's two moments; the encoder; what an eager bf16 step keeps for its backward
         "estimated_gpu_gb": (16 * parameters + 4 * encoder + sum(storage.nbytes() for storage in kept.values())) / 1e9,
     }
-
-
-def peak_gb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 1e9
-    import resource  # not on Windows
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
 
 def time_sampling(config: Config, compute: Compute, budget: float) -> dict[str, float]:

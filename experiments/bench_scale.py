@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from experiments.timing import Work
+from experiments.timing import Work, peak_gb
 from nanovicis import packs
 from nanovicis.flags import flags
 from nanovicis.gallery import Neighbours
@@ -100,8 +100,6 @@ JOBS = {
 
 
 def main() -> None:
-    import resource  # not on Windows
-
     flags(__doc__).parse_args()
     print(f"{'':34}{'size':>8}{'seconds':>10}{'at 10 x':>10}{'ratio':>8}{'peak GB so far':>16}")
     with tempfile.TemporaryDirectory() as scratch:
@@ -111,9 +109,7 @@ def main() -> None:
                 start = time.perf_counter()
                 work()
                 seconds.append(time.perf_counter() - start)
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-                1e9 if sys.platform == "darwin" else 1e9 / 1024
-            )
+            peak = peak_gb(torch.device("cpu"))
             print(f"{name:34}{size:8}{seconds[0]:10.2f}{seconds[1]:10.2f}{seconds[1] / seconds[0]:8.1f}{peak:16.2f}")
 
 

@@ -1,6 +1,7 @@
 """What the benchmarks share: networks of the published shapes with random weights, random batches, and a clock."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -91,3 +92,11 @@ def in_turns(works: list[Work], device: torch.device, budget: float) -> list[flo
     """The median time of each. A machine's speed drifts, so they take turns."""
     turns = [[seconds(work, device, budget / TURNS) for work in works] for _ in range(TURNS)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+
+def peak_gb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e9
+    import resource  # not on Windows
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
