@@ -50,7 +50,11 @@ class AttributeEpisodes:
     TRIES = 30  # a table may allow no perfect draw, and then the last one serves
 
     def __init__(self, table: Attributes, hold_out: str = ""):
-        """No set agrees on just the attributes of `hold_out`."""
+        """No set agrees on just the attributes of `hold_out`.
+
+        An instantiation, such as red, has the pictures of that value as its `examples` and `queries`, and is `varying`
+        in the attributes on which those differ. Its `pick` favours rare kinds of picture, lest common ones drown them.
+        """
         self.table = table
         self.concepts = [concept for concept in table.concepts if concept != table.named(hold_out)]
         if not self.concepts:
@@ -177,7 +181,7 @@ class Batches:
     def __getitem__(self, step: int) -> Batch:
         config = self.config
         episodes, seeds = zip(*self.draw(step), strict=True)
-        context = self.images.contexts([episode.context for episode in episodes])  # (B, N, T, D)
+        context = self.images.contexts([episode.context for episode in episodes])  # (B, N, T, D), if it is cached
         query = self.images.features([episode.queries for episode in episodes])  # (B, P, D)
         target = self.images.latents([episode.targets for episode in episodes])  # (B, P, C, H, W)
 

@@ -63,7 +63,7 @@ def backward(objective: nn.Module, work: list[tuple[float, Batch]]) -> Tensor:
     losses = []
     for i, (share, piece) in enumerate(work, 1):
         with exchanging(objective, now=i == len(work)):  # ranks exchange gradients once, with the last piece
-            loss = share * objective(piece)  # this calls `VICIS.loss`
+            loss = share * objective(piece)  # `VICIS.loss`, after the encoder if the context is not cached
             (WORLD * loss).backward()  # the exchange divides by WORLD, and `share` has done so already
         losses.append(loss.detach())
     total = torch.stack(losses).sum()

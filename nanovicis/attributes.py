@@ -61,10 +61,11 @@ class Attributes:
 
     def named(self, text: str) -> Concept:
         """The concept that "shape+colour" stands for."""
-        words = [text] if text in self.names else [word.strip() for word in text.split("+")] if text else []
-        if unknown := [word for word in words if word not in self.names]:
+        places = {name.casefold(): place for place, name in enumerate(self.names)}
+        words = [text] if text.casefold() in places else [word.strip() for word in text.split("+")] if text else []
+        if unknown := [word for word in words if word.casefold() not in places]:
             raise ValueError(f"{unknown[0]} is no attribute: choose from {', '.join(self.names)}.")
-        return tuple(sorted(map(self.names.index, set(words))))
+        return tuple(sorted({places[word.casefold()] for word in words}))
 
     def varying(self, rows: list[int]) -> frozenset[int]:
         columns = zip(*(self.label_of[row] for row in rows), strict=True)

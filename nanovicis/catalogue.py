@@ -41,10 +41,10 @@ def count(things: list[str], what: str) -> None:
 
 
 def split_column(sheet: Sheet, key: int) -> int | None:
-    """The column in which most cells say train, val or test."""
+    """The column in which most cells say train, val or test. Train alone may be a vehicle, unless the heading tells."""
     for i in set(range(len(sheet.header))) - {key}:
         said = [match[2].lower() for row in sheet.rows if (match := SPLIT.fullmatch(row.cell(i)))]
-        if 2 * len(said) > len(sheet.rows) and {"train"} < set(said):
+        if 2 * len(said) > len(sheet.rows) and ({"train"} < set(said) or "split" in sheet.header[i].casefold()):
             return i
     return None
 
@@ -53,6 +53,7 @@ class Pictures:
     """The pictures below a folder, by each name that a table may give them."""
 
     def __init__(self, root: Path):
+        self.root = root
         self.paths = [folder + name for folder, names, _ in walk(root) for name in names]
         self.by_path = {composed(path): path for path in self.paths}
         self.by_tail = defaultdict(list)
@@ -67,6 +68,30 @@ class Pictures:
             return [beside]
         found = self.by_tail.get(name) or [self.by_path[tail] for tail in tails(name) if tail in self.by_path][:1]
         return [path for path in found if path.startswith(f"{folder}/")] or found
+
+
+def counts_rows(cells: list[str]) -> bool:
+    return any(cells == [str(first + n) for n in range(len(cells))] for first in (0, 1))
+
+
+def key_column(sheet: Sheet, pictures: Pictures, folder: str) -> int:
+    """file_name, or else the first column that names the pictures. One that counts the rows comes last."""
+    if "file_name" in map(str.casefold, sheet.header):
+        return sheet.column("file_name")
+    columns = {i: [row.cell(i) for row in sheet.rows] for i, heading in enumerate(sheet.header) if heading}
+    named = {i: [path for cell in cells for path in pictures.called(cell, folder)] for i, cells in columns.items()}
+    most = max(len(set(paths)) for paths in named.values())
+    if not most:
+        raise ValueError(f"No column of {sheet.path} names a picture in {pictures.root}: check --data and --table.")
+    able = [i for i in columns if 2 * len(set(named[i])) > most]
+    key, *rivals = [i for i in able if not counts_rows(columns[i])] or able
+    rivals = [i for i in rivals if named[i] != named[key]]
+    if rivals and "".join(columns[key]).isdigit():  # it may count the rows of a longer table
+        raise ValueError(
+            f"In {sheet.path}, {sheet.header[key]} and {sheet.header[rivals[0]]} name different pictures: "
+            "call the right one file_name."
+        )
+    return key
 
 
 class Table(Dataset):
@@ -89,12 +114,12 @@ class Table(Dataset):
         lines: dict[str, int] = {}
         lost, overlong = [], []
         for sheet in self.sheets():
-            headings = [heading for heading in sheet.header if heading]
-            key = sheet.column(next((name for name in headings if name.casefold() == "file_name"), headings[0]))
-            columns = [sheet.column(name) for name in self.source.attributes or self.known or headings]
-            split = split_column(sheet, key)
             here, top = sheet.path.resolve().parent, self.root.resolve()
             folder = composed(here.relative_to(top).as_posix()) if here.is_relative_to(top) else "."
+            headings = self.source.attributes or self.known or filter(None, sheet.header)
+            columns = [sheet.column(name) for name in headings]
+            key = key_column(sheet, pictures, folder)
+            split = split_column(sheet, key)
             for row in sheet.rows:
                 where = f"{sheet.path}, line {row.line}"
                 paths = pictures.called(row.cell(key), folder)
@@ -109,16 +134,15 @@ class Table(Dataset):
                     cells = {heading: text for heading, text in texts.items() if text.casefold() not in EMPTY}
                     mark = None if split is None else SPLIT.fullmatch(row.cell(split))
                     entry = Entry(cells, mark[2].lower() if mark else None)
-                    if found.setdefault(paths[0], entry) != entry:
+                    if str(found.setdefault(paths[0], entry)).casefold() != str(entry).casefold():
                         raise ValueError(f"{where}, and line {lines[paths[0]]} differ on {paths[0]}: keep one.")
                     lines.setdefault(paths[0], row.line)
         if not found:
-            raise ValueError(
-                f"The column {sheet.header[key]} of {sheet.path} names no picture in {self.root}: "
-                "call the one that does file_name."
-            )
-        if any(entry.split for entry in found.values()):
+            raise ValueError(f"No row of {sheet.path} names a picture in {self.root}: check its {sheet.header[key]}.")
+        if splits := {entry.split for entry in found.values()} - {None}:
             count([path for path, entry in found.items() if not entry.split], "picture(s) with no split")
+        if "val" in splits:
+            count([path for path, entry in found.items() if entry.split == "test"], "picture(s) of the test split")
         count(overlong, "row(s) with more cells than headings")
         count(lost, "row(s) with no picture")
         count([path for path in pictures.paths if path not in found], "picture(s) with no row")

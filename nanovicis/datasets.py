@@ -72,6 +72,9 @@ class Dataset:
         """The default number of steps, given the preset's."""
         return usual
 
+    def inherit(self, concepts: Concepts) -> None:
+        """Keep what the files cannot tell again, for a fine-tune of a model that was trained on them."""
+
     def report_fit(self, held_out: Images, out: Path) -> None:
         """Show how well an autoencoder of our own was fitted. Only the toy can tell."""
 
@@ -158,6 +161,13 @@ class Photos(Dataset):
 
     def own_tree(self, classes: Collection[str]) -> Tree:
         return hierarchy.from_folders(classes)
+
+    def inherit(self, concepts: Concepts) -> None:
+        """A tree that is not its classes' own came from a --hierarchy, and holds until another is given."""
+        classes = Tree(concepts).classes
+        if classes and not self.source.hierarchy:
+            own = on_first_rank(lambda: self.own_tree(classes))
+            self.known = concepts if own.restrict(classes).children != concepts else {}
 
     def refuse_splits(self) -> None:
         """Before folders become concepts. Those that the model was trained on are known to be such."""

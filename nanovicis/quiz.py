@@ -71,7 +71,7 @@ class Quiz:
             self.judge = judge or (ToyJudge() if isinstance(dataset, Toy) else AttributeJudge(dataset, images))
 
     def draw(self, concepts: list[Concept], size: int | None = None, wrong_context: bool = False) -> list[Question]:
-        """The concepts take turns. A wrong context shows as many other attributes, where there are such."""
+        """The concepts take turns."""
         size = size or self.scoring.set_size
         questions = []
         for i in range(self.queries):
@@ -80,12 +80,20 @@ class Quiz:
             context = self.episodes.context(rng, concept, size)
             query, _ = self.episodes.pair(rng, concept, context)
             if wrong_context:
-                others = [c for c in self.table.concepts if len(c) == len(concept) and not set(c) & set(concept)]
-                if not others:
-                    continue
-                context = self.episodes.context(rng, rng.choice(others), size)
-            questions.append(Question(concept, context, query, rng.getrandbits(63)))
+                context = self.wrong_context(rng, concept, size)
+            if context:
+                questions.append(Question(concept, context, query, rng.getrandbits(63)))
         return questions
+
+    def wrong_context(self, rng: random.Random, concept: Concept, size: int) -> list[int]:
+        """A set of as many other attributes as can be, which does not agree on `concept` too. There may be none."""
+        others = [c for c in self.table.concepts if len(c) <= len(concept) and not set(c) & set(concept)]
+        longest = max(map(len, others), default=0)
+        for _ in range(self.episodes.TRIES if others else 0):
+            context = self.episodes.context(rng, rng.choice([c for c in others if len(c) == longest]), size)
+            if self.table.varying(context) & set(concept):
+                return context
+        return []
 
     def by_concept(self, questions: list[Question], found: list[np.ndarray]) -> Answers:
         answers: Answers = {}

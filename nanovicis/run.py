@@ -90,6 +90,12 @@ def open_dataset(
     return kind(source, cache, start.seen if start else Seen(), start.concepts if start and same_concepts else {})
 
 
+def is_home(source: Source, init: Checkpoint) -> bool:
+    """Whether these are the data that the checkpoint was trained on."""
+    data = source.data or Path("data", source.dataset)
+    return source.dataset == init.dataset and data.resolve() == Path(init.seen.folder).resolve()
+
+
 def fresh_source(source: Source, init: Checkpoint | None) -> Source:
     """Of a new run. With --init and no --dataset it is the checkpoint's, and so is the table of that folder."""
     if not init:
@@ -97,10 +103,19 @@ def fresh_source(source: Source, init: Checkpoint | None) -> Source:
     home = Path(init.seen.folder)
     if not source.dataset:
         source = replace(source, dataset=init.dataset, data=source.data or home)
-    if source.dataset == init.dataset == "table" and source.data and source.data.resolve() == home.resolve():
+    if source.dataset == "table" and is_home(source, init):
         table = source.table or (home / init.table if init.table else None)
         return replace(source, table=table, attributes=source.attributes or list(init.concepts))
     return source
+
+
+def plan_of(given: dict[str, Any]) -> Plan:
+    """By default a run lives in runs/<dataset>."""
+    plan = Plan(**among(given, Plan))
+    if plan.out:
+        return plan
+    dataset = given.get("dataset") or (load(plan.init, None).dataset if plan.init else "toy")
+    return replace(plan, out=Path("runs", dataset))
 
 
 def origin_of(init: Path) -> dict[str, str]:
@@ -215,13 +230,15 @@ def resolved(given: dict[str, Any], kind: str, datasets: Datasets) -> Iterator[R
     """The run that the `given` flags ask for, of a model of this `kind`. Meanwhile it owns its folder."""
     pick_device(given.get("device", "auto"))  # joins the other ranks
     source = Source(**among(given, Source))
-    plan = Plan(**among({"out": Path("runs", source.dataset or "toy")} | given, Plan))
+    plan = plan_of(given)
     with owning(plan.out):
         start = starting_point(plan, kind)
         progress = start.progress if start else None
         source = source if progress else fresh_source(source, start)
         machine = replace(Machine(), **among(given, Machine))
         dataset = open_dataset(source, datasets, Cache(machine.cache), start, same_concepts=bool(progress))
+        if start and not progress and is_home(source, start):
+            dataset.inherit(start.concepts)
         preset = plan.model or (start.preset if start else dataset.preset)
         config = settings(given, preset, start)
         if config.sets < WORLD:

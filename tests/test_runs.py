@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import json
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from unittest import mock
 import pytest
 import torch
 from helpers import (
+    CLASSES,
     ROOT,
     finish,
     free_port,
@@ -317,3 +319,17 @@ def test_an_export_is_small_private_and_fine_tunes(home, tiny_run):
     script("train.py", "--dataset", "folder", "--data", data, "--init", "small.pt", "--out", "run", *still)
     torch.testing.assert_close(weights("run"), weights(tiny_run))
     assert "a" in load("run/ckpt.pt").concepts
+
+
+def test_a_fine_tune_on_its_own_folder_keeps_a_hierarchy_and_follows_folders(home, common):
+    photos = shutil.copytree(home / "my photos/train", Path("photos"))
+    given = {"all": ["odd", "even"], "odd": CLASSES[1::2], "even": CLASSES[::2]}
+    Path("tree.json").write_text(json.dumps(given))
+    flags = [*common, "--data", photos, "--latent-channels", 4, "--steps", 1]
+    script("train.py", *flags, "--hierarchy", "tree.json", "--out", "given")
+    script("train.py", *flags, "--out", "own")
+    write_photos(photos, ["vehicle/van"], seed=2)
+    for name in "given", "own":
+        script("train.py", "--init", f"{name}/ckpt.pt", "--out", f"{name} tuned", "--cache", home / "cache")
+    assert load("given tuned/ckpt.pt").concepts == {name: sorted(children) for name, children in given.items()}
+    assert "vehicle/van" in load("own tuned/ckpt.pt").concepts["vehicle"]

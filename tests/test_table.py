@@ -15,13 +15,16 @@ from helpers import refusal, scores, script, training
 from PIL import Image
 
 from data import AttributeEpisodes
+from eval import open_model
 from nanovicis.attributes import Attributes
 from nanovicis.cache import Cache
 from nanovicis.catalogue import Table
 from nanovicis.checkpoint import load
 from nanovicis.datasets import Source
+from nanovicis.quiz import Quiz
 from nanovicis.splits import Seen
-from sample import Sampler
+from nanovicis.trials import Scoring
+from sample import Opening, Sampler
 
 REDS = {"dark": 40, "middle": 130, "bright": 220}
 BLUES = {"low": 40, "mid": 130, "high": 220}
@@ -108,6 +111,26 @@ def test_a_bad_table_gets_one_sentence(rows, extra, options, cause):
         file.write(extra)
     with pytest.raises(ValueError, match=cause):
         listed(**options)
+
+
+@pytest.mark.parametrize("named", [str, lambda p: Path(p).stem])
+@pytest.mark.parametrize("first", [0, 1])
+def test_numbers_of_rows_are_not_taken_for_names_of_pictures(rows, first, named):
+    saved = [[red, blue, named(name)] for name, red, blue, _ in reversed(rows)]
+    header = ["Unnamed: 0", "red", "blue", "image"]
+    write_table(Path("shop"), [[n, *row] for n, row in enumerate(saved, first)], header)
+    assert listed() == expected(rows)
+    write_table(Path("shop"), [[n, *row] for n, row in enumerate(saved, first) if n != 5], header)
+    with pytest.raises(ValueError, match="Unnamed: 0 and image name different pictures"):
+        listed()
+    write_table(Path("shop"), [row[:2] for row in saved], header[1:3])
+    with pytest.raises(ValueError, match=r"No column of shop/metadata.csv names a picture"):
+        listed()
+
+
+def test_a_row_that_is_repeated_in_capitals_is_one_row(rows):
+    write_table(Path("shop"), [*rows, [rows[0][0], *map(str.upper, rows[0][1:])]])
+    assert listed() == expected(rows)
 
 
 def test_splits_have_their_own_tables_or_share_one(rows):
@@ -221,7 +244,7 @@ def test_preset_small_draws_is_judged_resumes_and_finds_its_table_again(home, tr
 def test_an_attribute_that_is_held_out_gets_its_own_rows(train):
     assert "green is no attribute" in refusal(*train, "--hold-out", "green")
     assert "is no concept that sets can show" in refusal(*train, "--hold-out", "red+blue")
-    script(*train, "--hold-out", "red", "--latent-channels", 4)
+    script(*train, "--hold-out", "RED", "--latent-channels", 4)
     assert {"held out: red", "held out: red, wrong context"} < set(scores("run/ckpt.pt")["rows"])
 
 
@@ -237,11 +260,33 @@ def test_a_column_of_splits_is_the_split_and_no_attribute():
         listed()
 
 
+@pytest.mark.parametrize(("other", "held_out"), [("dev", "dev"), ("test", "val")])
+def test_rows_of_a_split_that_is_not_used_are_counted(other, held_out, capsys):
+    rows = write_catalogue(Path("shop"), count=6)
+    marked = [[*row[:3], {0: other, 1: held_out}.get(n % 6, "train")] for n, row in enumerate(rows)]
+    write_table(Path("shop"), marked, [*HEADER[:3], "split"])
+    assert listed() == expected(row for n, row in enumerate(rows) if n % 6 > 1)
+    assert f"Leaving out {18 if other == 'dev' else 9} picture(s)" in capsys.readouterr().out
+
+
+def test_a_wrong_context_never_agrees_on_the_concept_even_through_another_attribute(train):
+    rows = write_catalogue(Path("nested"))
+    rows = [[*row[:3], "dark" if row[1] == "dark" else "light"] for row in rows]  # the note follows from red
+    write_table(Path("nested"), rows)
+    script(*train, "--data", "nested", "--latent-channels", 4, "--steps", 1)
+    quiz = Quiz(*open_model(Opening(ckpt=Path("run/ckpt.pt")), Source()), Scoring(), None)
+    for title in "note", "red", "blue", "blue+note":
+        concept = quiz.table.named(title)
+        questions = quiz.draw([concept], wrong_context=True)
+        assert all(quiz.table.varying(question.context) & set(concept) for question in questions)
+        assert len(questions) == quiz.queries
+
+
 def test_a_fine_tune_keeps_the_data_that_its_flags_leave_open(home, train):
     rows = [[*row[:3], "odd" if n % 2 else "even"] for n, row in enumerate(write_catalogue(Path("other")))]
     table = write_table(Path("other"), rows, name="goods.csv")
     script(*train, "--data", "other", "--table", table, "--attributes", "red", "blue", "--latent-channels", 4)
-    script("train.py", "--init", "run/ckpt.pt", "--out", "tuned", "--cache", home / "cache", "--steps", 1)
-    first, tuned = load("run/ckpt.pt"), load("tuned/ckpt.pt")
+    script("train.py", "--init", "run/ckpt.pt", "--cache", home / "cache", "--steps", 1)
+    first, tuned = load("run/ckpt.pt"), load("runs/table/ckpt.pt")
     assert (tuned.dataset, tuned.table, tuned.concepts) == ("table", "goods.csv", first.concepts)
     assert tuned.seen.folder == first.seen.folder
