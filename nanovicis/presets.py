@@ -97,7 +97,7 @@ LAPTOP = Config(  # what all presets but L share; each departure from the paper 
 SMALL = replace(
     LAPTOP, encoder_size=56, image_size=64, latent_size=8, cache_patches=True,
     directions=8, adapter_width=128, width=128, depth=2, head_dim=32,
-    steps=3000, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=1.0,
+    steps=6000, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=1.0,
     guidance=5.0, eval_guidance=5.0, flow_steps=20, eval_episodes=2,
 )
 PRESETS = {
