@@ -3,6 +3,7 @@
 import json
 import posixpath
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nanovicis.attributes import UNKNOWN, Attributes
-from nanovicis.datasets import Dataset
+from nanovicis.datasets import Concepts, Dataset
 from nanovicis.folders import SPLIT, Classes, Files, find_splits, walk
 from nanovicis.hierarchy import composed
 from nanovicis.runtime import say
@@ -27,6 +28,10 @@ class Entry(NamedTuple):
 
     cells: Cells
     split: str | None  # if a column gives it
+
+    def folded(self) -> "Entry":
+        """In small letters, since capitals do not matter."""
+        return Entry({heading.casefold(): text.casefold() for heading, text in self.cells.items()}, self.split)
 
 
 def tails(path: str) -> list[str]:
@@ -99,6 +104,10 @@ class Table(Dataset):
 
     options = ("table", "attributes")
 
+    def inherit(self, concepts: Concepts, table: str | None) -> None:
+        path = self.source.table or (self.root / table if table else None)
+        self.source = replace(self.source, table=path, attributes=self.source.attributes or list(concepts))
+
     def sheets(self) -> list[Sheet]:
         usual = [folder / "metadata.csv" for folder in (self.root, *find_splits(self.root).values())]
         paths = [self.source.table] if self.source.table else [path for path in usual if path.is_file()]
@@ -134,7 +143,7 @@ class Table(Dataset):
                     cells = {heading: text for heading, text in texts.items() if text.casefold() not in EMPTY}
                     mark = None if split is None else SPLIT.fullmatch(row.cell(split))
                     entry = Entry(cells, mark[2].lower() if mark else None)
-                    if str(found.setdefault(paths[0], entry)).casefold() != str(entry).casefold():
+                    if found.setdefault(paths[0], entry).folded() != entry.folded():
                         raise ValueError(f"{where}, and line {lines[paths[0]]} differ on {paths[0]}: keep one.")
                     lines.setdefault(paths[0], row.line)
         if not found:
@@ -176,8 +185,8 @@ class Table(Dataset):
         """Of each picture that has a usable value."""
         usable = self.usable_values([entry.cells for entry in self.entries.values()])
         classes = {}
-        for path, (cells, _) in self.entries.items():
-            folded = {heading.casefold(): text.casefold() for heading, text in cells.items()}
+        for path, entry in self.entries.items():
+            folded = entry.folded().cells
             values = {name: usable[name].get(folded.get(name.casefold(), "")) for name in usable}
             if any(values.values()):
                 classes[path] = json.dumps({name: text for name, text in values.items() if text}, ensure_ascii=False)

@@ -72,7 +72,7 @@ class Dataset:
         """The default number of steps, given the preset's."""
         return usual
 
-    def inherit(self, concepts: Concepts) -> None:
+    def inherit(self, concepts: Concepts, table: str | None) -> None:
         """Keep what the files cannot tell again, for a fine-tune of a model that was trained on them."""
 
     def report_fit(self, held_out: Images, out: Path) -> None:
@@ -162,7 +162,7 @@ class Photos(Dataset):
     def own_tree(self, classes: Collection[str]) -> Tree:
         return hierarchy.from_folders(classes)
 
-    def inherit(self, concepts: Concepts) -> None:
+    def inherit(self, concepts: Concepts, table: str | None) -> None:
         """A tree that is not its classes' own came from a --hierarchy, and holds until another is given."""
         classes = Tree(concepts).classes
         if classes and not self.source.hierarchy:

@@ -89,8 +89,9 @@ class Quiz:
         """A set of as many other attributes as can be, which does not agree on `concept` too. There may be none."""
         others = [c for c in self.table.concepts if len(c) <= len(concept) and not set(c) & set(concept)]
         longest = max(map(len, others), default=0)
+        others = [c for c in others if len(c) == longest]
         for _ in range(self.episodes.TRIES if others else 0):
-            context = self.episodes.context(rng, rng.choice([c for c in others if len(c) == longest]), size)
+            context = self.episodes.context(rng, rng.choice(others), size)
             if self.table.varying(context) & set(concept):
                 return context
         return []

@@ -90,23 +90,16 @@ def open_dataset(
     return kind(source, cache, start.seen if start else Seen(), start.concepts if start and same_concepts else {})
 
 
-def is_home(source: Source, init: Checkpoint) -> bool:
-    """Whether these are the data that the checkpoint was trained on."""
-    data = source.data or Path("data", source.dataset)
-    return source.dataset == init.dataset and data.resolve() == Path(init.seen.folder).resolve()
-
-
 def fresh_source(source: Source, init: Checkpoint | None) -> Source:
-    """Of a new run. With --init and no --dataset it is the checkpoint's, and so is the table of that folder."""
-    if not init:
-        return replace(source, dataset=source.dataset or "toy")
-    home = Path(init.seen.folder)
-    if not source.dataset:
-        source = replace(source, dataset=init.dataset, data=source.data or home)
-    if source.dataset == "table" and is_home(source, init):
-        table = source.table or (home / init.table if init.table else None)
-        return replace(source, table=table, attributes=source.attributes or list(init.concepts))
-    return source
+    """Of a new run. With no --dataset it is that of --init, or else the toy."""
+    if init and not source.dataset:
+        return replace(source, dataset=init.dataset, data=source.data or Path(init.seen.folder))
+    return replace(source, dataset=source.dataset or "toy")
+
+
+def is_home(dataset: Dataset, init: Checkpoint) -> bool:
+    """Whether these are the data that the checkpoint was trained on."""
+    return dataset.source.dataset == init.dataset and dataset.root.resolve() == Path(init.seen.folder).resolve()
 
 
 def plan_of(given: dict[str, Any]) -> Plan:
@@ -237,8 +230,8 @@ def resolved(given: dict[str, Any], kind: str, datasets: Datasets) -> Iterator[R
         source = source if progress else fresh_source(source, start)
         machine = replace(Machine(), **among(given, Machine))
         dataset = open_dataset(source, datasets, Cache(machine.cache), start, same_concepts=bool(progress))
-        if start and not progress and is_home(source, start):
-            dataset.inherit(start.concepts)
+        if start and not progress and is_home(dataset, start):
+            dataset.inherit(start.concepts, start.table)
         preset = plan.model or (start.preset if start else dataset.preset)
         config = settings(given, preset, start)
         if config.sets < WORLD:
