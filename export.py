@@ -1,43 +1,49 @@
-"""Copy a checkpoint for sharing, without its optimiser's state and your paths. It samples, scores and fine-tunes.
+"""Copy a checkpoint for sharing. It samples, scores and fine-tunes, but holds no thumbnail or path of a photo.
 
 python export.py --ckpt runs/toy/ckpt.pt --out toy.pt
 """
 
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from nanovicis.checkpoint import load, save
-from nanovicis.flags import flags, path
-from nanovicis.frozen import ROLES, Frozen
-from nanovicis.machine import Compute
-from nanovicis.runtime import run_script
+from model import setting
+from nanovicis.checkpoint import FORMAT, load_checkpoint
+from nanovicis.cli import from_flags, parse_flags, run_script
+from nanovicis.files import UserError, atomic_write
+from nanovicis.hardware import Compute
+from nanovicis.networks.frozen import ROLES, Frozen
+
+
+@dataclass(frozen=True)
+class Export:
+    ckpt: Path = setting(None, "a checkpoint of train.py")
+    out: Path = setting(None, "the file to write")
+    encoder: str = setting("", "a folder that has the checkpoint's encoder, which the copy then holds")
+    autoencoder: str = setting("", "the same for its autoencoder")
 
 
 def main() -> None:
-    parser = flags(__doc__)
-    parser.add_argument("--ckpt", type=path, required=True, help="a checkpoint of train.py")
-    parser.add_argument("--out", type=path, required=True, help="the file to write")
-    for role in ROLES:
-        parser.add_argument(f"--{role}", help=f"a folder that has the checkpoint's {role}, which the copy then holds")
-    args = parser.parse_args()
-    if args.out.exists():
-        raise ValueError(f"{args.out} exists: choose another --out.")
-    if args.out.suffix == ".safetensors":
-        raise ValueError(f"A checkpoint is no safetensors file: call it {args.out.with_suffix('.pt')}.")
-    checkpoint = load(args.ckpt, kind=None)
-    config = replace(checkpoint.config, **{role: getattr(args, role) for role in ROLES if getattr(args, role)})
-    kept = Frozen(config, Compute(torch.device("cpu")), checkpoint.frozen, checkpoint.path).kept()
-    unnamed: dict[str, Any] = {role: "(in the checkpoint)" for role in kept if kept[role].layout}
-    config = replace(config, **unnamed)
-    seen = replace(checkpoint.seen, folder=f"data/{checkpoint.dataset}")
-    table = checkpoint.table
-    if table and Path(table).is_absolute():
-        table = Path(table).name
-    save(replace(checkpoint, path=args.out, config=config, frozen=kept, seen=seen, table=table))
-    print(f"Wrote {args.out} ({args.out.stat().st_size / 1e6:.1f} MB)")
+    flags = parse_flags(__doc__, Export)
+    export = from_flags(Export, flags)
+    if not export.out or export.out.exists() or export.out.suffix == ".safetensors":
+        raise UserError(f"--out is {export.out}: give the name of a .pt file that does not exist yet.")
+    checkpoint = load_checkpoint(export.ckpt, kind=None)
+    config = replace(checkpoint["config"], **{role: flags[role] for role in ROLES if role in flags})
+    frozen = Frozen(config, Compute(torch.device("cpu")), checkpoint).state_dict()
+    held = {role: "(in the checkpoint)" for role in ROLES if frozen[role]["layout"] and frozen[role]["weights"]}
+    checkpoint |= {
+        "format": FORMAT,
+        "config": asdict(replace(config, **held)),
+        "frozen": frozen,
+        "data": f"data/{checkpoint['dataset']}",
+        "tables": [Path(table).name if Path(table).is_absolute() else table for table in checkpoint["tables"]],
+        "seen": replace(checkpoint["seen"], thumbnails=0 * checkpoint["seen"].thumbnails).state_dict(),
+    }
+    with atomic_write(export.out) as file:
+        torch.save({key: x for key, x in checkpoint.items() if key not in ("training", "path")}, file)
+    print(f"Wrote {export.out} ({export.out.stat().st_size / 1e6:.1f} MB)")
 
 
 if __name__ == "__main__":

@@ -9,20 +9,25 @@ The target is a random image that shares only the query's value of the concept. 
 just K numbers, so the loss falls only if the directions pick out what the two share, and only the set tells them that.
 The encoder and the autoencoder that makes the latents are frozen; one flow loss trains all the rest.
 
-Start reading at `VICIS.loss`, at the end. Shapes: B sets (or pictures), N context images, P query-target pairs a set,
-K directions, T tokens, D the width of the layer at hand, and C, H, W the channels and sides of a picture or latent.
+Start reading at `VICIS.forward`, at the end. Shapes: B sets (or pictures), N context images, P query-target pairs a
+set, K directions, T tokens, D the width of the layer at hand, and C, H, W the channels and sides of an image.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanovicis.setting import setting
-
 Batch = dict[str, Tensor]  # context, query, target, noise, t and keep; `Batches` in data.py makes them
+CLAMP_TIME = 0.9  # with `predict_target`, later times count as this one
+
+
+def setting(default: Any, meaning: str, **rules: Any) -> Any:
+    """A field that becomes a flag. Its rules are `least`, `above`, `most` and `choices`; `flag=False` hides it."""
+    return field(default=default, metadata={"meaning": meaning, **rules})
 
 
 @dataclass(frozen=True)
@@ -67,11 +72,11 @@ class Block(nn.Module):
     def mlp(self, x: Tensor) -> Tensor:
         return self.fc2(F.gelu(self.fc1(x)))
 
-    def forward(self, x: Tensor, steer: Tensor | None = None) -> Tensor:  # (B, T, D), (B, 1, D)
+    def forward(self, x: Tensor, c: Tensor | None = None) -> Tensor:  # (B, T, D), and the conditioning vector (B, 1, D)
         if self.modulation is None:
             x = x + self.attend(self.norm1(x))
             return x + self.mlp(self.norm2(x))
-        modulations = self.modulation(steer).split(x.shape[-1], dim=-1)
+        modulations = self.modulation(c).split(x.shape[-1], dim=-1)
         if self.heads:
             attention_shift, attention_scale, attention_gate = modulations[:3]
             x = x + attention_gate * self.attend(self.norm1(x) * (1 + attention_scale) + attention_shift)
@@ -200,16 +205,16 @@ class SiT(nn.Module):
         return x, time + self.condition(condition)  # the projection joins the time embedding
 
     def forward(self, latents: Tensor, t: Tensor, condition: Tensor) -> Tensor:
-        x, steer = self.inputs(latents, t, condition)
-        steer = F.silu(steer)[:, None]
+        x, c = self.inputs(latents, t, condition)
+        c = F.silu(c)[:, None]
         for block in self.blocks:
-            x = block(x, steer)
-        shift, scale = self.modulation(steer).chunk(2, dim=-1)
+            x = block(x, c)
+        shift, scale = self.modulation(c).chunk(2, dim=-1)
         x = x[:, : self.side**2]  # the latent's own tokens, if a subclass has added others
         x = self.out(F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift)
         output = F.pixel_shuffle(x.mT.unflatten(2, (self.side, self.side)), self.patch).float()
         if self.predict_target:  # Departure (Li and He, 2025): a narrow network need not carry the noise through
-            return (output - latents) / (1 - t[:, None, None, None]).clamp(min=0.1)  # bounded near the data
+            return (output - latents) / (1 - t[:, None, None, None]).clamp(min=1 - CLAMP_TIME)  # bounded near the data
         return output
 
 
@@ -229,20 +234,25 @@ def flow_sample(
     steps: int,
     guidance: float,
     keep_brightness: bool = False,
+    last_time: float = 1.0,
 ) -> Tensor:
-    """Euler steps. Guidance moves away from the flow that has no condition: a scale of 1 is none."""
+    """Euler steps, with classifier-free guidance: a scale of 1 is none.
+
+    No step starts after `last_time`, and the last one goes all the way to the data.
+    """
     x = noise
     both = torch.cat([torch.zeros_like(condition), condition])
-    for step in range(steps):
+    starts = [step for step in range(steps) if step / steps <= last_time]
+    for step, end in zip(starts, [*starts[1:], steps], strict=True):
         now = step / steps
         t = torch.full((len(both),), now, device=x.device)
-        free, steered = velocity(torch.cat([x, x]), t, both).chunk(2)
-        push = (guidance - 1) * (steered - free)
+        v_uncond, v_cond = velocity(torch.cat([x, x]), t, both).chunk(2)
+        push = (guidance - 1) * (v_cond - v_uncond)
         if keep_brightness:  # Departure: drop the part that would only scale the picture's light
-            above_black = x + (1 - now) * steered + 1  # the picture that this velocity leads to; black is -1
+            above_black = x + (1 - now) * v_cond + 1  # the picture that this velocity leads to; black is -1
             light = F.normalize(above_black.flatten(1), dim=1).view_as(x)
             push = push - (push * light).sum((1, 2, 3), keepdim=True) * light
-        x = x + (steered + push) / steps
+        x = x + (v_cond + push) * (end - step) / steps
     return x
 
 
@@ -275,8 +285,9 @@ class VICIS(nn.Module):
             query = self.query_map(query.float())
             return project(query, directions)
 
-    def loss(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """The losses by name. Training minimises their sum, and gives each a column of its log."""
         condition = self.instantiate(batch["context"], batch["query"])
-        condition = condition * batch["keep"][..., None]  # a few pairs learn the flow with no condition
+        condition = condition * batch["keep"][..., None]  # a few pairs drop it, for classifier-free guidance
         target, noise, t = (batch[name].flatten(0, 1) for name in ("target", "noise", "t"))  # each pair on its own
-        return flow_loss(self.generator, target, noise, t, condition.flatten(0, 1))
+        return {"loss": flow_loss(self.generator, target, noise, t, condition.flatten(0, 1))}

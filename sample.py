@@ -16,41 +16,44 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from model import VICIS, flow_sample
-from nanovicis.cache import Cache
-from nanovicis.checkpoint import Checkpoint, load, make_model
-from nanovicis.flags import at_least, flags, made_of, path
-from nanovicis.folders import list_images
-from nanovicis.frozen import Frozen, Images
-from nanovicis.gallery import Gallery
-from nanovicis.images import Picture, open_image, read_images, sheet, to_pil
-from nanovicis.looks import are_among, look
-from nanovicis.machine import Hardware, pick_compute, usual_machine
-from nanovicis.networks import Model
-from nanovicis.old_networks import guided_until
-from nanovicis.outputs import earlier_samples, refuse_overwriting, save_picture
+from model import CLAMP_TIME, VICIS, flow_sample, setting
+from nanovicis.checkpoint import Checkpoint, load_checkpoint, make_model
+from nanovicis.cli import from_flags, parse_flags, run_script
+from nanovicis.datasets.feature_cache import Cache, Images
+from nanovicis.datasets.folders import list_images, walk
+from nanovicis.datasets.images import Picture, read_images, save_picture, sheet, to_pil
+from nanovicis.distributed import print0, progress
+from nanovicis.evaluation.retrieval import Gallery, copies
+from nanovicis.files import UserError, is_ours, refuse_overwriting
+from nanovicis.hardware import Hardware, pick_compute
+from nanovicis.legacy import guided_until
+from nanovicis.networks.frozen import Frozen
 from nanovicis.presets import RELEASED_NAME
-from nanovicis.runtime import counting_passes, run_script, say
-from nanovicis.setting import setting
 
 Context = Sequence[Picture] | str | Path  # pictures, or a folder of them
 
 
 @dataclass(frozen=True)
-class Opening(Hardware):
-    """The model."""
+class Inference(Hardware):
+    """Which trained model to run, and how."""
 
-    ckpt: Path = setting(None, f"a checkpoint of train.py, or {RELEASED_NAME}, or its model.pt")  # noqa: RUF009
+    ckpt: Path = setting(None, f"a checkpoint of train.py, or {RELEASED_NAME}, or its model.pt")
     seed: int = setting(0, "seed of all that is drawn at random", least=0, most=2**32)
+    guidance: float | None = setting(None, "classifier-free guidance; higher is more faithful; by default the preset's")
     flow_steps: int | None = setting(
         None, "Euler steps; fewer are faster and coarser; by default the preset's", least=1
     )
     commonality: bool = setting(False, "the authors' model only: read a set for what it shares, not for how it varies")
 
-    def checkpoint(self, kind: type[Any] = VICIS) -> Checkpoint:
-        if not self.ckpt:
-            raise ValueError(f"Which model? Pass --ckpt with the ckpt.pt that train.py wrote, or {RELEASED_NAME}.")
-        return load(self.ckpt, kind.__name__)
+
+@dataclass(frozen=True)
+class Request(Inference):
+    context: Sequence[Path] = setting((), "the examples: files, or a folder")
+    query: Path = setting(None, "the picture whose value of the concept is kept")
+    samples: int = setting(8, "pictures to draw", least=0)
+    out: Path = setting(Path("samples"), "folder for grid.png and 0.png, 1.png, ..., or for ranked.png")
+    gallery: Path | None = setting(None, "for preset `retrieval`: the folder of photos to choose from")
+    rank: Path | None = setting(None, "draw nothing new, but sort this folder's photos by the query's value")
 
 
 def examples(context: Context) -> list[Picture]:
@@ -58,19 +61,17 @@ def examples(context: Context) -> list[Picture]:
     pictures: list[Picture] = []
     for item in [context] if isinstance(context, Picture) else context:
         folder = Path(item).expanduser() if isinstance(item, str | Path) else None
-        pictures += list_images(folder, ours_too=True) if folder and folder.is_dir() else [item]
-    if len(pictures) < 2:
-        raise ValueError("One picture cannot show a concept: give at least two as the context.")
-    if len(pictures) > 64:
-        raise ValueError(f"The context has {len(pictures)} pictures, and models train on 2 to 7: choose a few.")
+        pictures += [folder / path for path in walk(folder)] if folder and folder.is_dir() else [item]
+    if not 2 <= len(pictures) <= 64:
+        raise UserError(f"The context has {len(pictures)} picture(s), and models train on 2 to 7: give a few.")
     return pictures
 
 
 class Sampler:
     """A trained model with its frozen networks. Pictures are PIL images or paths."""
 
-    def __init__(self, model: Model, frozen: Frozen, cache: Cache):
-        self.model: Any = model
+    def __init__(self, model: Any, frozen: Frozen, cache: Cache):
+        self.model = model
         self.frozen = frozen
         self.config = frozen.config
         self.cache = cache
@@ -81,31 +82,44 @@ class Sampler:
         cls, ckpt: str | Path, gallery: str | Path | None = None, device: str = "auto", cache: str = "cache", **how: Any
     ) -> "Sampler":
         """`ckpt` may also be the authors' CompVis/set-learner. `how` takes precision, flow_steps and commonality."""
-        opening = Opening(ckpt=Path(ckpt), device=device, cache=Path(cache), **how)
-        return cls.of(opening.checkpoint(), opening).finding_in(gallery)
+        options = from_flags(Inference, vars(Inference(device=device, cache=Path(cache), **how)))
+        return cls.of(load_checkpoint(ckpt), options).with_gallery(gallery)
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, opening: Opening, kind: type[Any] = VICIS) -> "Sampler":
-        config = replace(
-            checkpoint.config,
-            flow_steps=opening.flow_steps or checkpoint.config.flow_steps,
-            commonality=opening.commonality or checkpoint.config.commonality,
-        )
-        compute = pick_compute(opening, usual_machine(checkpoint.preset).use_gpu)
-        frozen = Frozen(config, compute, checkpoint.frozen, checkpoint.path)
-        model = make_model(kind, frozen.config, checkpoint, compute.dtype(config.width))
-        return cls(model.requires_grad_(False).to(compute.device), frozen, Cache(opening.cache))
+    def of(cls, checkpoint: Checkpoint, options: Inference, model_class: type = VICIS) -> "Sampler":
+        changes = {name: x for name in ("guidance", "flow_steps", "commonality") if (x := getattr(options, name))}
+        config = replace(checkpoint["config"], **changes)
+        frozen = Frozen(config, pick_compute(options, config.use_gpu), checkpoint)
+        model = make_model(model_class, frozen.config, checkpoint, frozen.compute.dtype(config.width))
+        return cls(model.requires_grad_(False).eval().to(frozen.device), frozen, Cache(options.cache))
 
-    def finding_in(self, gallery: str | Path | None) -> "Sampler":
-        if gallery and not self.frozen.retrieves:
-            raise ValueError("This model draws its own pictures: leave out --gallery, which serves preset `retrieval`.")
-        self.gallery = Gallery(self.folder(gallery)) if gallery else None
+    def with_gallery(self, folder: str | Path | None) -> "Sampler":
+        if folder and not self.frozen.retrieves:
+            raise UserError("This model draws its own pictures: leave out --gallery, which serves preset `retrieval`.")
+        self.gallery = Gallery(self.folder(folder)) if folder else None
         return self
 
     def generate(
         self, context: Context, query: Picture, samples: int = 8, guidance: float | None = None, seed: int = 0
     ) -> list[Image.Image]:
         return list(self.stream(context, query, samples, guidance, seed))
+
+    def stream(
+        self, context: Context, query: Picture, samples: int, guidance: float | None, seed: int
+    ) -> Iterator[Image.Image]:
+        """The whole of sampling. A large model on a CPU draws one picture at a time, and gives each as it is done."""
+        request = from_flags(Request, {"samples": samples, "guidance": guidance, "seed": seed})
+        if not samples:
+            return
+        tokens, features = self.tokens(context), self.features([query])  # the frozen encoder
+        conditions = self.conditions(tokens, features, request.samples)  # the set's directions, then Eq. 1-2
+        noise = self.noise(request.samples, request.seed)
+        barred = copies(self.gallery.images, [*examples(context), query]) if self.gallery else []
+        room = 8e9 if self.frozen.device.type == "cuda" else 2e8
+        together = len(noise) if self.gallery else math.ceil(room / sum(p.numel() for p in self.model.parameters()))
+        for some in torch.arange(len(noise)).split(together):
+            latents = self.flow(conditions[some], noise[some], request.guidance)  # Euler steps, from noise
+            yield from self.pictures(latents, barred)  # the frozen decoder
 
     def directions(self, context: Context) -> np.ndarray:
         """The unit vectors that span the context's concept (K, D)."""
@@ -119,33 +133,15 @@ class Sampler:
     def rank(self, context: Context, query: Picture, folder: str | Path) -> list[tuple[Path, float]]:
         """A folder's photos, nearest to the query in the concept's space first. A score is minus that distance."""
         images = self.folder(folder)
-        features = torch.cat([self.features([query]).cpu(), images.features(images.rows)])
-        points = self.locate(self.tokens(context), features)
-        scores = -(points[1:] - points[0]).norm(dim=1)
-        order = scores.argsort(descending=True, stable=True).tolist()
-        return [(images.files.path(images.rows[i]), float(scores[i])) for i in order]
+        return [(images.files.path(row), score) for row, score in self.rank_rows(context, query, images).items()]
 
-    def stream(
-        self, context: Context, query: Picture, samples: int, guidance: float | None, seed: int
-    ) -> Iterator[Image.Image]:
-        """Each picture as soon as it is finished. A large model on a CPU draws one at a time."""
-        conditions = self.conditions(self.tokens(context), self.features([query]), samples)
-        noise = self.noise(samples, seed)
-        barred = self.gallery.copies([*examples(context), query]) if self.gallery else []
-        room = 8e9 if self.frozen.device.type == "cuda" else 2e8
-        together = samples if self.gallery else math.ceil(room / sum(p.numel() for p in self.model.parameters()))
-        passes = math.ceil(samples / together) * self.config.flow_steps
-        with counting_passes(self.model.generator, passes):
-            for some, their_noise in zip(conditions.split(together), noise.split(together), strict=True):
-                yield from self.pictures(self.flow(some, their_noise, guidance), barred)
-
-    # The steps of those, on tensors.
+    # The steps of those, on tensors. Each that runs the model puts it in eval mode, since training may share it.
 
     def folder(self, folder: str | Path) -> Images:
         return Images(list_images(Path(folder).expanduser()), self.frozen, self.cache)
 
     def tokens(self, context: Context) -> Tensor:
-        return self.frozen.tokens(self.frozen.encoder.read(examples(context))[None])
+        return self.frozen.context_tokens(self.frozen.encoder.read(examples(context))[None])
 
     def features(self, pictures: Sequence[Picture]) -> Tensor:
         return self.frozen.features(self.frozen.encoder.read(pictures))
@@ -154,18 +150,26 @@ class Sampler:
     def span(self, tokens: Tensor) -> Tensor:
         """The directions (B, K, D) of B sets."""
         with self.frozen.compute.autocast(self.config.width):
-            return self.model.directions(tokens)
+            return self.model.eval().directions(tokens)
 
     @torch.no_grad()
     def locate(self, tokens: Tensor, features: Tensor) -> Tensor:
         """Eq. 1 for one set and many features (features, K)."""
-        return (self.model.query_map(features.to(self.frozen.device)) @ self.span(tokens)[0].T).cpu()
+        directions = self.span(tokens)[0]
+        return (self.model.query_map(features.to(self.frozen.device)) @ directions.T).cpu()
+
+    def rank_rows(self, context: Context, query: Picture, images: Images) -> dict[int, float]:
+        points = self.locate(
+            self.tokens(context), torch.cat([self.features([query]).cpu(), images.features(images.rows)])
+        )
+        scores, order = (-(points[1:] - points[0]).norm(dim=1)).sort(descending=True, stable=True)
+        return dict(zip(images.rows[order.numpy()].tolist(), scores.tolist(), strict=True))
 
     @torch.no_grad()
     def conditions(self, tokens: Tensor, features: Tensor, samples: int) -> Tensor:
         """Eq. 2 for B sets and their B queries, each repeated for its samples (B * samples, D)."""
         with self.frozen.compute.autocast(self.config.width):
-            conditions = self.model.instantiate(tokens, features.to(self.frozen.device)[:, None])
+            conditions = self.model.eval().instantiate(tokens, features.to(self.frozen.device)[:, None])
         return conditions[:, 0].repeat_interleave(samples, dim=0)
 
     def noise(self, count: int, seed: int) -> Tensor:
@@ -174,15 +178,20 @@ class Sampler:
 
     @torch.no_grad()
     def flow(self, conditions: Tensor, noise: Tensor, guidance: float | None) -> Tensor:
-        config = self.config if guidance is None else replace(self.config, guidance=float(guidance))
-        velocity = guided_until(config.guide_until, self.model.generator)
-        with self.frozen.compute.autocast(config.width):
-            latents = flow_sample(
-                velocity, noise, conditions, config.flow_steps, config.guidance, config.keep_brightness
-            )
-        if not latents.isfinite().all():
-            raise ValueError(f"The samples are not finite at guidance {config.guidance:g}: lower it.")
-        return latents
+        config = self.config
+        guidance = config.guidance if guidance is None else guidance
+        last_time = CLAMP_TIME if config.predict_target and not config.sample_past_clamp else 1  # or noise would stay
+        generator = guided_until(config.guide_until, self.model.eval().generator)
+
+        def velocity(x: Tensor, t: Tensor, condition: Tensor) -> Tensor:
+            bar.update()
+            return generator(x, t, condition)
+
+        with self.frozen.compute.autocast(config.width), progress(None, "sampling", total=config.flow_steps) as bar:
+            x = flow_sample(velocity, noise, conditions, config.flow_steps, guidance, config.keep_brightness, last_time)
+        if not x.isfinite().all():
+            raise UserError(f"The samples are not finite at guidance {guidance:g}: lower it.")
+        return x
 
     def latents(self, tokens: Tensor, features: Tensor, samples: int, guidance: float | None, seed: int) -> Tensor:
         """Latents (B * samples, C, H, W) for B sets and B queries."""
@@ -194,7 +203,7 @@ class Sampler:
         if not self.frozen.retrieves:
             return to_pil(self.frozen.decode(latents))
         if self.gallery is None:
-            raise ValueError("Preset `retrieval` shows real photos: pass --gallery with a folder to find them in.")
+            raise UserError("Preset `retrieval` shows real photos: pass --gallery with a folder to find them in.")
         rows = self.gallery.nearest(latents, [barred] * len(latents), repeat_cost=0.2)
         pictures = to_pil(self.gallery.images.pictures(rows, self.config.image_size))
         for row, picture in zip(rows, pictures, strict=True):
@@ -214,70 +223,64 @@ class Sampler:
         return sheet(["context", "query", heading], shown)
 
 
-def open_for(opening: Opening, context: list[Picture], query: Path) -> Sampler:
-    """The model, with a word on inputs that are unlike those that it was trained on."""
-    inputs = [*context, query]
-    read_images(inputs, 8)  # a bad file is refused before a large model loads
-    sampler = Sampler.of(opening.checkpoint(), opening)
-    if len(context) > sampler.config.max_set_size:
-        say(f"Using all {len(context)} examples, though the model trained on {sampler.config.max_set_size} at most.")
-    encoder = sampler.frozen.encoder
-    known = encoder.knows(encoder.read(inputs).to(sampler.frozen.device))
-    if strange := [str(picture) for picture, is_known in zip(inputs, known, strict=True) if not is_known]:
-        say(f"The samples may mean nothing: the toy's autoencoder knows nothing like {', '.join(strange)}.")
-    return sampler
-
-
-def write_ranking(sampler: Sampler, context: list[Picture], query: Path, folder: Path, best: int, out: Path) -> None:
+def write_ranking(sampler: Sampler, context: list[Picture], request: Request, images: Images, out: Path) -> None:
     """Print every photo's score, and draw the best that are none of the inputs."""
-    ranking = sampler.rank(context, query, folder)
-    say("Each photo's score is minus its distance from the query, in the space that the set names:")
-    say("\n".join(f"{score:8.3f}  {photo}" for photo, score in ranking))
-    inputs = np.stack([look(open_image(picture)) for picture in (*context, query)])
-    others = (photo for photo, _ in ranking if not are_among(look(open_image(photo))[None], inputs))
-    shown = [photo for _, photo in zip(range(best), others, strict=False)]
-    if not shown:
-        raise ValueError(f"{folder} holds only the inputs: add other photos.")
-    save_picture(sampler.grid([("", context, query, shown)], "nearest in the concept's space"), out)
-    say(f"Wrote {out}")
+    scores = sampler.rank_rows(context, request.query, images)
+    print0("Each photo's score is minus its distance from the query, in the space that the set names:")
+    print0("\n".join(f"{score:8.3f}  {images.files.path(row)}" for row, score in scores.items()))
+    inputs = set(copies(images, [*context, request.query]))
+    others = {images.files.digests[row]: images.files[row] for row in scores if row not in inputs}  # each photo once
+    if not others:
+        raise UserError(f"{request.rank} holds only the inputs: add other photos.")
+    best = list(others.values())[: request.samples]
+    save_picture(sampler.grid([("", context, request.query, best)], "nearest in the concept's space"), out)
+    print0(f"Wrote {out}")
 
 
-def main() -> None:
-    parser = flags(__doc__, Opening)
-    add = parser.add_argument
-    add("--context", type=path, nargs="+", required=True, help="the examples: files, or a folder")
-    add("--query", type=path, required=True, help="the picture whose value of the concept is kept")
-    add("--samples", type=at_least(1), default=8, help="pictures to draw")
-    add("--guidance", type=float, help="higher is more faithful; by default the preset's")
-    add("--out", type=path, default="samples", help="folder for grid.png and 0.png, 1.png, ..., or for ranked.png")
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--gallery", type=path, help="for preset `retrieval`: the folder of photos to choose from")
-    add("--rank", type=path, help="draw nothing new, but sort this folder's photos by the query's value of the concept")
-    args = parser.parse_args()
-    opening = made_of(args, Opening)
-    context = examples(args.context)
-    if args.rank:
-        refuse_overwriting(out := args.out / "ranked.png")
-        write_ranking(open_for(opening, context, args.query), context, args.query, args.rank, args.samples, out)
-        return
-
-    *paths, grid = [args.out / f"{name}.png" for name in [*range(args.samples), "grid"]]
-    earlier = earlier_samples(args.out, [*paths, grid], [*context, args.query])
-    sampler = open_for(opening, context, args.query).finding_in(args.gallery)
-    stream = sampler.stream(context, args.query, args.samples, args.guidance, opening.seed)
+def write_samples(sampler: Sampler, context: list[Picture], request: Request, paths: list[Path], out: Path) -> None:
+    inputs = {Path(str(path)).resolve() for path in [*context, request.query]}
+    if clashes := [path for path in [*paths, out] if path.resolve() in inputs]:
+        raise UserError(f"The output would overwrite the input {clashes[0]}: choose another --out.")
+    earlier = [path for path in request.out.glob("*.png") if is_ours(path, "sample") and path.resolve() not in inputs]
+    stream = sampler.stream(context, request.query, request.samples, request.guidance, request.seed)
     pictures: list[Image.Image] = []
     try:
-        for picture, out in zip(stream, paths, strict=True):
+        for picture, path in zip(stream, paths, strict=True):
             while earlier:  # only now that there is something in their place
                 earlier.pop().unlink()
-            save_picture(picture, out)
+            save_picture(picture, path, "sample")
             if "path" in picture.info:
-                say(f"{out} is {picture.info['path']}")
+                print0(f"{path} is {picture.info['path']}")
             pictures.append(picture)
     finally:  # Ctrl-C keeps those that are finished
         if pictures:
-            save_picture(sampler.grid([("", context, args.query, pictures)]), grid)
-            say(f"Wrote {len(pictures)} {'retrieved photo(s)' if args.gallery else 'sample(s)'} and {grid}")
+            save_picture(sampler.grid([("", context, request.query, pictures)]), out)
+            print0(f"Wrote {len(pictures)} {'retrieved photo(s)' if request.gallery else 'sample(s)'} and {out}")
+
+
+def main() -> None:
+    common = ["ckpt", "context", "query", "samples", "out", "gallery", "rank"]
+    request = from_flags(Request, parse_flags(__doc__, Request, common=common))
+    if not (request.ckpt and request.context and request.query and request.samples) or (
+        request.gallery and request.rank
+    ):
+        raise UserError("Give --ckpt, --context, --query, --samples above 0, and at most one of --gallery and --rank.")
+
+    # Bad files are refused before a large model loads.
+    context = examples(request.context)
+    read_images([*context, request.query], 8)
+    paths = [] if request.rank else [request.out / f"{n}.png" for n in range(request.samples)]
+    for path in paths:
+        refuse_overwriting(path, "sample")
+    refuse_overwriting(out := request.out / ("ranked.png" if request.rank else "grid.png"), "figure")
+
+    sampler = Sampler.of(load_checkpoint(request.ckpt), request).with_gallery(request.gallery)
+    if len(context) > sampler.config.max_set_size:
+        print0(f"Using all {len(context)} examples, though the model trained on {sampler.config.max_set_size} at most.")
+    if request.rank:
+        write_ranking(sampler, context, request, sampler.folder(request.rank), out)
+    else:
+        write_samples(sampler, context, request, paths, out)
 
 
 if __name__ == "__main__":

@@ -13,17 +13,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from nanovicis.hierarchy import Tree, tasks
+from nanovicis.optim import Muon, orthogonalise
+from nanovicis.report import verdict, with_intervals
+from nanovicis.watch import distinct_directions
 from torch import nn
+from toy.dataset import HELD_OUT, toy_table
 
 from data import AttributeEpisodes, Batches, TreeEpisodes
 from eval import episode_scores, mean_scores, photo_scores
 from model import VICIS, flow_loss, flow_sample, project
-from nanovicis.hierarchy import Tree, tasks
-from nanovicis.optim import Muon, orthogonalise
 from nanovicis.presets import PRESETS, Config
-from nanovicis.report import verdict, with_intervals
-from nanovicis.watch import distinct_directions
-from toy.dataset import HELD_OUT, toy_table
 from toy.judge import clean_pictures, judge
 from toy.make_shapes import LABELS
 from train import schedule

@@ -4,140 +4,353 @@ python train.py --dataset toy
 python train.py --dataset folder --data my_photos
 torchrun --nproc_per_node=8 train.py --dataset imagenet
 
-A step: `Batches` in data.py draws episodes, `VICIS.loss` in model.py scores them, and `train_step` moves the weights.
-Under torchrun each of WORLD processes, a rank, takes a part of the batch. Otherwise WORLD is 1.
+From Python, `train(dataset="toy", steps=300)` takes the same flags and returns a Sampler.
 """
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # before torch loads; threads that spin crawl on a busy laptop
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.nn.parallel import DistributedDataParallel
 
-from data import DATASETS, Batches, Episodes, make_episodes, pieces
-from eval import score
+from data import (
+    DATASETS,
+    Batches,
+    Dataset,
+    Source,
+    Toy,
+    load_data,
+    micro_batches,
+    open_dataset,
+)
+from eval import Scoring, evaluate, publish
 from model import VICIS, Batch
-from nanovicis.checkpoint import make_model
-from nanovicis.journal import Journal
-from nanovicis.optim import Muon
-from nanovicis.parallel import exchanging, make_objective
-from nanovicis.prepare import Data, prepare
-from nanovicis.presets import Config
-from nanovicis.report import Report
-from nanovicis.run import Run, resolved, training_flags
-from nanovicis.runtime import WORLD, on_first_rank, run_script, say
-from nanovicis.trials import Scoring
-from nanovicis.watch import Watch
+from nanovicis.checkpoint import FORMAT, load_checkpoint, make_model
+from nanovicis.cli import flag, from_flags, parse_flags, run_script
+from nanovicis.datasets.concept_tree import Tree
+from nanovicis.datasets.feature_cache import Cache
+from nanovicis.datasets.images import save_picture
+from nanovicis.distributed import RANK, WORLD_SIZE, all_gather, on_rank0, prefetch, print0, progress
+from nanovicis.evaluation.report import Report
+from nanovicis.evaluation.retrieval import Gallery
+from nanovicis.files import UserError, atomic_write, lock_folder, write_json
+from nanovicis.hardware import Compute, pick_compute, should_compile, wrap_blocks
+from nanovicis.muon import Muon
+from nanovicis.networks.frozen import Frozen
+from nanovicis.presets import PRESETS, Config, suitable_steps
+from nanovicis.run import Run, attempt, make_room, rest_after, settings, starting_point, stop_signals
+from nanovicis.training_log import Log
 from sample import Sampler
+from toy.judge import check_autoencoder
 
+LOG_EVERY = 50
+COMMON_FLAGS = ["dataset", "data", "table", "attributes", "model", "out", "resume", "init", "steps", "seed", "device"]
+COMMON_FLAGS += ["micro_sets"]
 MEMORY_ADVICE = "add --resume with a lower --micro-sets or with --recompute, neither of which changes the result"
-
-
-def make_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
-    """Adam. Departure: with a `muon_lr`, the matrices go to Muon, which steps equally far along all their axes."""
-    # A matrix with a short side is an input, an output or a list of tokens, and stays with Adam.
-    matrices = [p for p in model.parameters() if config.muon_lr and p.ndim == 2 and min(p.shape) >= 32]
-    rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
-    adam = torch.optim.Adam(rest, config.lr, betas=(0.9, 0.99), fused=True)
-    return [adam, Muon(matrices, config.muon_lr, config.weight_decay)] if matrices else [adam]
-
-
-def schedule(step: int, config: Config) -> float:
-    """The share of the full learning rate: it rises, holds, and over the last `lr_decay` of the steps falls."""
-    rising = (step + 1) / max(config.warmup, 1)
-    falling = (config.steps - step) / max(config.lr_decay * config.steps, 1)
-    return min(rising, 1, falling)
-
-
-def set_rate(optimizer: Optimizer, share: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = share * optimizer.defaults["lr"]
-
-
-def backward(objective: nn.Module, work: list[tuple[float, Batch]]) -> Tensor:
-    """Add up the gradient of the step's loss, over the pieces of this rank's batch and over the WORLD of ranks."""
-    losses = []
-    for i, (share, piece) in enumerate(work, 1):
-        with exchanging(objective, now=i == len(work)):  # ranks exchange gradients once, with the last piece
-            loss = share * objective(piece)  # `VICIS.loss`, after the encoder if the context is not cached
-            (WORLD * loss).backward()  # the exchange divides by WORLD, and `share` has done so already
-        losses.append(loss.detach())
-    total = torch.stack(losses).sum()
-    if WORLD > 1:
-        torch.distributed.all_reduce(total)
-    return total
-
-
-def train_step(
-    objective: nn.Module, optimizers: list[Optimizer], work: list[tuple[float, Batch]], rate: float
-) -> Tensor:
-    loss = backward(objective, work)
-    nn.utils.clip_grad_norm_(objective.parameters(), 1.0)
-    for optimizer in optimizers:
-        set_rate(optimizer, rate)
-        optimizer.step()
-        optimizer.zero_grad()
-    return loss
 
 
 @dataclass(frozen=True)
 class Parts:
     """What an experiment may replace."""
 
-    model: type[Any] = VICIS
-    episodes: Callable[..., Episodes] = make_episodes
+    model: type = VICIS
+    datasets: Mapping[str, type[Dataset]] = field(default_factory=lambda: DATASETS)
     batches: type[Batches] = Batches
-    score: Callable[..., Report] = score
+    evaluate: Callable[..., Report] = evaluate
 
 
-def train(run: Run, parts: Parts) -> None:
-    config = run.config
-    device = run.frozen.device
-    data = prepare(run)  # splits the images, and runs the frozen networks on each once
-    episodes = parts.episodes(data.dataset, data.images.files, config.hold_out)
-    batches = parts.batches(config, episodes, data.images)
+# A step. Under torchrun each of WORLD_SIZE processes, a rank, takes a part of the batch.
 
+
+def make_optimizers(model: nn.Module, config: Config, compute: Compute) -> dict[str, Any]:
+    """Adam. Departure: with a `muon_lr`, the matrices go to Muon, which steps equally far along all their axes."""
+    # A matrix with a short side is an input, an output or a list of tokens: it stays with Adam, and does not decay.
+    matrices = [p for p in model.parameters() if p.ndim == 2 and min(p.shape) >= 32]
+    matrices = matrices if config.muon_lr or config.weight_decay else []
+    rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
+    adam = torch.optim.AdamW(rest, config.lr, betas=(0.9, 0.99), weight_decay=0, fused=True)
+    if matrices and config.muon_lr:
+        return {"adam": adam, "muon": Muon(matrices, config.muon_lr, config.weight_decay, compute.dtype(config.width))}
+    if matrices:
+        adam.add_param_group({"params": matrices, "weight_decay": config.weight_decay})
+    return {"adam": adam}
+
+
+def schedule(step: int, config: Config) -> float:
+    """The share of the full learning rate: warmup, constant, and linear decay over the last `lr_decay` of steps."""
+    warmup = (step + 1) / max(config.warmup, 1)
+    decay = (config.steps - step) / max(config.lr_decay * config.steps, 1)
+    return min(warmup, 1, decay)
+
+
+def losses_of(model: nn.Module, frozen: Frozen, batch: Batch) -> dict[str, Tensor]:
+    context = frozen.context_tokens(batch["context"])  # the encoder runs here if its tokens are too many to cache
+    with frozen.compute.autocast(frozen.config.width):
+        return model(batch | {"context": context})
+
+
+def train_step(ddp: Any, frozen: Frozen, optimizers: dict[str, Any], batch: Batch, step: int) -> dict[str, Tensor]:
+    """Returns each loss, as its mean over the global batch."""
+    config = frozen.config
+    ddp.train()
+    torch.manual_seed(hash((config.seed, step, RANK)))  # so that a model with dropout, too, resumes exactly
+    totals: dict[str, Any] = defaultdict(float)
+    parts = micro_batches(batch, config, frozen.device)
+    for i, (share, micro_batch) in enumerate(parts, 1):  # gradient accumulation
+        with ddp.no_sync() if WORLD_SIZE > 1 and i < len(parts) else nullcontext():  # one all-reduce, with the last
+            losses = losses_of(ddp, frozen, micro_batch)
+            loss = share * torch.stack(list(losses.values())).sum()
+            (WORLD_SIZE * loss).backward()  # DDP averages over the ranks, and `share` has done so already
+        for name in losses:
+            totals[name] += share * losses[name].detach()
+    if WORLD_SIZE > 1:
+        for total in totals.values():
+            torch.distributed.all_reduce(total)
+
+    nn.utils.clip_grad_norm_(ddp.parameters(), 1.0)
+    for optimizer in optimizers.values():
+        for group in optimizer.param_groups:
+            group["lr"] = schedule(step, config) * optimizer.defaults["lr"]
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=WORLD_SIZE == 1)  # under DDP, gradients are views of its buckets
+    return totals
+
+
+# Between the steps: the model on held-out images.
+
+
+def validator(sampler: Sampler, held_out: Batches) -> Callable[[], dict[str, float]]:
+    """Each check has the same episodes, noise and times, and costs as many FLOPs as one training step."""
+    model, frozen = sampler.model, sampler.frozen
+    config = replace(held_out.config, seed=0, sets=max(WORLD_SIZE, held_out.config.sets // 2), feature_noise=0)
+    source = replace(held_out, config=config)
+    batches = [source[step] for step in range(3)]
+    others = [source.wrong_contexts(step) for step in range(3)]
+    swapped = [batch | {"context": x} for batch, x in zip(batches, others, strict=True) if x is not None]
+    has_wrong_contexts = all(all_gather(len(swapped) == len(batches)))
+
+    def flow_loss(batches: list[Batch]) -> float:
+        parts = (part for batch in batches for part in micro_batches(batch, config, frozen.device))
+        total = sum(share * losses_of(model, frozen, batch)["loss"] for share, batch in parts)
+        return sum(all_gather(float(total))) / len(batches)
+
+    @torch.no_grad()
+    def validate() -> dict[str, float]:
+        model.eval()
+        figures = {"held_out_loss": flow_loss(batches)}
+        if has_wrong_contexts:  # the share by which the loss rises under sets of other concepts
+            figures["set_gain"] = flow_loss(swapped) / figures["held_out_loss"] - 1
+        if isinstance(model, VICIS):
+            directions = sampler.span(frozen.context_tokens(batches[0]["context"][:4]))
+            figures["directions"] = float(distinct_directions(directions).mean())
+        return figures
+
+    return validate
+
+
+def distinct_directions(directions: Tensor) -> Tensor:
+    """How many of each set's unit directions (B, K, D) are in effect distinct: K if orthogonal, 1 if all alike."""
+    return directions.shape[1] ** 2 / (directions @ directions.mT).square().sum((1, 2))
+
+
+def preview(sampler: Sampler, batches: Batches, samples: int, caveat: str, path: Path) -> None:
+    """The same few episodes each time, as context | query | samples."""
+    images, rows = batches.images, []
+    for seed, (title, context, query) in enumerate(batches.episodes.showcase(random.Random(0), 4)):
+        latents = sampler.latents(images.tokens([context]), images.features([query]), samples, None, seed)
+        results = sampler.pictures(latents, barred=[*context, query])
+        rows.append((title + caveat, [images.files[row] for row in context], images.files[query], results))
+    save_picture(sampler.grid(rows), path, "run")
+
+
+# The run.
+
+
+def train(parts: Parts | None = None, **flags: Any) -> Sampler:
+    """It takes the flags of the command line, with _ for -."""
+    if unknown := set(flags) - {one.name for one in (*fields(Source), *fields(Run), *fields(Config))}:
+        raise TypeError(f"train() has no flag {min(unknown)}")
+    run, source = from_flags(Run, flags), from_flags(Source, flags)
+    pick_compute(run)  # under torchrun, this joins the process group
+    if not run.out:
+        dataset = source.dataset or (load_checkpoint(run.init, None)["dataset"] if run.init else "toy")
+        run = replace(run, out=Path("runs", dataset))
+    with ExitStack() as locks:
+        on_rank0(lambda: locks.enter_context(lock_folder(run.out)))
+        return train_in_folder(run, source, flags, parts or Parts())
+
+
+def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Parts) -> Sampler:
+    # The settings.
+    start = starting_point(run, parts.model.__name__)
+    resumed = start.get("training", {}) if start else {}
+    dataset = open_dataset(source, Cache(run.cache), start, not resumed, parts.datasets)
+    preset = run.model or (start["preset"] if start else dataset.preset)
+    config = settings(flags, preset, start)
+    if config.sets < WORLD_SIZE:
+        raise UserError(f"--sets must be at least the number of ranks, {WORLD_SIZE}.")
+
+    # The device.
+    compute = pick_compute(run, config.use_gpu)
+    if resumed and run.precision == "auto" and resumed["precision"] != "auto":
+        compute = replace(compute, precision=resumed["precision"])
+    device = compute.device
+    print0(f"Preset {preset} on {WORLD_SIZE} x {device.type}, in {str(compute.dtype(config.width)).partition('.')[2]}.")
+    if preset in ("B", "L") and device.type == "cpu" and run.device == "auto" and config.use_gpu:
+        raise UserError(f"Preset {preset} needs a GPU, and torch sees none: check the driver, or pass --device cpu.")
+    torch.set_num_threads(config.threads or torch.get_num_threads())
+
+    # The data. A hopeless folder is refused before anything is downloaded or cached.
+    photos = len(dataset.seen.digests)
+    if not resumed:
+        usable = dataset.trainable(dataset.listed("train") or dataset.read("train"), config.hold_out)
+        photos = len(usable.rows())
+        if isinstance(concepts := dataset.concepts(usable), Tree):
+            print0(concepts.outline())
+    usual_steps = round(dataset.steps_factor * (PRESETS.get(preset, config).steps or suitable_steps(photos)))
+    config = replace(
+        config, steps=(config.steps if start or "steps" in flags else usual_steps) or suitable_steps(photos)
+    )
+    first_step = len(resumed["losses"]["loss"]) if resumed else 0
+    if config.steps < first_step:
+        raise UserError(f"{run.out} is already at step {first_step}: raise --steps.")
+    torch.manual_seed(0)  # a network that is fitted first is the same for every --seed, as a published one is
+    frozen = Frozen(config, compute, start)
+    config = frozen.config
+    for name in "encoder_size", "latent_channels":
+        if flags.get(name, getattr(config, name)) != getattr(config, name):
+            raise UserError(f"These frozen networks need {flag(name)} {getattr(config, name)}: leave the flag out.")
+    batches, held_out = load_data(dataset, frozen, start, parts.batches)
+
+    # The model.
     torch.manual_seed(config.seed)
-    model = make_model(parts.model, config, run.start).to(device)  # new, or with a checkpoint's weights
-    objective = make_objective(model, run.frozen, run.machine)  # `model.loss`, in the machine's precision
-    optimizers = make_optimizers(model, config)
+    model = make_model(parts.model, config, start).to(device)
+    compiles = should_compile(run.compile, config.width, device)
+    wrap_blocks([*model.modules(), *frozen.encoder.modules()], compiles, config.recompute)
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if WORLD_SIZE > 1 else model
+    optimizers = make_optimizers(model, config, compute)
+    sampler = Sampler(model, frozen, dataset.cache)
 
-    sampler = Sampler(model, run.frozen, data.dataset.cache)
-    watch = Watch(sampler, batches, held_out_batches(run, data, parts), run.machine.micro_sets)
-    with Journal(run, data, optimizers, watch) as journal:
-        for step, batch in journal.steps(batches):  # `batches[step]`, from where the run stopped
-            work = pieces(batch, config.sets, run.machine.micro_sets, device)
-            loss = train_step(objective, optimizers, work, schedule(step, config))
-            journal.record(step, loss)  # logs, saves, previews, stops
+    # All that changes as it trains. Whatever is in `state` is saved, and restored by a resume.
+    state = {"model": model, **optimizers}
+    losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros(config.steps, device=device))  # of each step, by name
+    if start and resumed:
+        for name in state.keys() & resumed["state"].keys():
+            state[name].load_state_dict(deepcopy(resumed["state"][name]))  # a copy, since the file is mapped
+        for name, history in resumed["losses"].items():
+            losses[name][:first_step] = history
+        finished = first_step == start["config"].steps
+        on_rank0(lambda: make_room(run.out, first_step, finished, first_step < config.steps))
+        print0(f"Resuming at step {first_step} of {config.steps}.")
+    root = dataset.root.resolve()
+    tables = [table.resolve() for table in dataset.source.table]
+    about = {"kind": parts.model.__name__, "preset": preset, "dataset": dataset.source.dataset, "data": str(root)}
+    began = {
+        "precision": compute.precision,
+        "init": resumed.get("init", str(run.init.resolve()) if run.init else ""),
+        "photos": batches.images.files.record(),  # the digests of those that train, by class
+        "listed": deepcopy(resumed.get("listed", torch.from_numpy(dataset.read("train").digests))),
+    }
+    log = Log(run.out / "log.csv", resumed.get("log", []), model, frozen)
+    start = resumed = None  # with them goes the map of the old file, which would hold on to its disk space
+    on_rank0(
+        lambda: write_json(
+            run.out / "config.json", about | {"precision": compute.precision, "settings": asdict(config)}, "run"
+        )
+    )
 
-    if config.final_score and data.held_out:
+    def save() -> None:
+        checkpoint = about | {
+            "format": FORMAT,
+            "config": asdict(config),
+            "weights": sampler.model.state_dict(),  # those that sample; shared with `state`, they are stored once
+            "frozen": frozen.state_dict(),
+            "tables": [(path.relative_to(root) if path.is_relative_to(root) else path).as_posix() for path in tables],
+            "tree": dataset.known,
+            "seen": dataset.seen.state_dict(),  # so that no photo that it has learned from is ever scored
+        }
+        training = {  # only a resume needs this, and export.py drops it
+            "state": {name: part.state_dict() for name, part in state.items()},
+            "losses": {name: history[:done].clone() for name, history in losses.items()},
+            "log": log.rows,
+        }
+        with atomic_write(run.out / "ckpt.pt") as file:
+            torch.save(checkpoint | {"training": training | began}, file)
+
+    def draw() -> None:
+        preview(sampler, held_out or batches, run.preview, "" if held_out else " (trained on)", run.out / "samples.png")
+
+    validate = validator(sampler, held_out) if held_out else dict
+    sampler.gallery = Gallery((held_out or batches).images) if frozen.retrieves else None
+    if isinstance(dataset, Toy) and config.autoencoder == "toy":
+        attempt(lambda: print0(check_autoencoder(frozen, run.out / "restored.png")), "restored.png")
+    print0(f"Training {sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters for {config.steps} steps.")
+
+    # The loop.
+    steps = range(first_step, config.steps)
+    workers = (4 if device.type == "cuda" else 0) if run.workers is None else run.workers
+    loader = log.timed(prefetch(batches.__getitem__, steps, workers, ahead=workers))
+    next_save = next_preview = time.monotonic() + 1
+    with stop_signals() as stop, progress(steps, "training", initial=first_step, total=config.steps) as bar:
+        for step, batch in zip(bar, loader, strict=True):
+            for name, loss in train_step(ddp, frozen, optimizers, batch, step).items():
+                losses[name][step] = loss  # it stays on the device, so the next step need not wait for it
+            done = step + 1
+            is_last = done == config.steps
+
+            # Rank 0's clock decides. Asking the other ranks stalls a GPU, so they are asked at every fifth step.
+            must_stop = save_now = preview_now = False
+            if WORLD_SIZE == 1 or done % 5 == 0:
+                answers = all_gather((stop.is_set(), time.monotonic() > next_save, time.monotonic() > next_preview))
+                must_stop = any(answer[0] for answer in answers)
+                _, save_now, preview_now = answers[0]
+            if run.save_every:
+                save_now = preview_now = done % run.save_every == 0
+            log_now = done % LOG_EVERY == 0 or is_last
+
+            if log_now or save_now or must_stop:
+                numbers = [*losses.values(), *model.parameters()]
+                if not nn.utils.get_total_norm(numbers, torch.inf) < 1e12:
+                    raise UserError(f"The loss is not finite by step {done}: lower --lr and --muon-lr, and --resume.")
+            if log_now:
+                means = {name: x[step // LOG_EVERY * LOG_EVERY : done].mean().item() for name, x in losses.items()}
+                gist = log.add(done, **means, lr=optimizers["adam"].param_groups[0]["lr"], **validate())
+                bar.set_postfix_str(gist, refresh=False)
+            if is_last or must_stop:
+                if not attempt(save, "checkpoint, for a moment"):
+                    time.sleep(2)  # a virus scanner may have the old file open
+                    on_rank0(save)
+            elif save_now:
+                next_save = rest_after(lambda: attempt(save, "checkpoint"), 50)
+            if must_stop and not is_last:
+                print0(f"Stopped and saved {run.out / 'ckpt.pt'} at step {done}: add --resume to go on.")
+                raise KeyboardInterrupt
+            if run.preview and (preview_now or is_last):
+                next_preview = rest_after(lambda: attempt(draw, "samples.png"), 100)
+    print0(f"Saved {run.out / 'ckpt.pt'}." if steps else "It had already finished: raise --steps.")
+
+    if config.final_score and held_out:
         try:
-            report = parts.score(sampler, data.dataset, data.held_out, Scoring(effort=run.length))
-            say(str(report))
-            on_first_rank(lambda: report.save(run.plan.out / "scores.json"))
-        except (ValueError, OSError) as error:
-            say(f"The model is saved, but has no score. {error}")
+            scoring = Scoring(effort=min(1, config.steps / usual_steps))
+            publish(parts.evaluate(sampler, dataset, scoring), run.out / "scores.json")
+        except UserError as error:
+            print0(f"The model is saved, but has no score. {error}")
+    return sampler
 
 
-def held_out_batches(run: Run, data: Data, parts: Parts) -> Batches | None:
-    if data.held_out:
-        try:
-            episodes = parts.episodes(data.dataset, data.held_out.files, run.config.hold_out)
-            return parts.batches(run.config, episodes, data.held_out)
-        except ValueError as error:
-            say(f"This run cannot tell how well it does on new images. {error}")
-    return None
-
-
-def main() -> None:
-    flags = vars(training_flags(__doc__).parse_args())
-    with resolved(flags, "VICIS", DATASETS) as run:  # flags, preset and checkpoint, as one record
-        train(run, Parts())
+def training_flags(description: str | None) -> dict[str, Any]:
+    return parse_flags(description, Source, Run, Config, common=COMMON_FLAGS, presets=PRESETS)
 
 
 if __name__ == "__main__":
-    run_script(main, MEMORY_ADVICE)
+    run_script(lambda: train(**training_flags(__doc__)), MEMORY_ADVICE)

@@ -16,7 +16,11 @@ class OnePackage(BuildHookInterface):
         if version == "editable":
             raise ValueError("An editable install would shadow your own model.py and data.py: work in the clone.")
         root, self.scratch = Path(self.root), TemporaryDirectory()
-        for path in [*(root / f"{name}.py" for name in SCRIPTS), *root.glob("toy/*.py"), *root.glob("nanovicis/*.py")]:
+        for path in [
+            *(root / f"{name}.py" for name in SCRIPTS),
+            *root.glob("toy/*.py"),
+            *root.glob("nanovicis/**/*.py"),
+        ]:
             name = path.relative_to(root).as_posix().removeprefix("nanovicis/")
             copy = Path(self.scratch.name, name.replace("/", "."))
             copy.write_text(FLAT_IMPORT.sub(r"\1nanovicis.", path.read_text("utf-8")), "utf-8")

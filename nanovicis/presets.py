@@ -6,8 +6,8 @@ Every default is the paper's, and is also what a checkpoint gets that is older t
 import math
 from dataclasses import dataclass, replace
 
-from model import Sizes
-from nanovicis.setting import check_ranges, setting
+from model import Sizes, setting
+from nanovicis.files import UserError
 
 RELEASED_NAME = "CompVis/set-learner"
 
@@ -32,9 +32,9 @@ class Recipe(Architecture):
     sets: int = setting(80, "context sets a step, over all devices", least=1)
     pairs: int = setting(30, "query-target pairs a set", least=1)
     max_set_size: int = setting(6, "each step draws its set size from 2 to this", least=2, most=20)
-    warmup: int = setting(300, "steps over which the rates rise", least=0)
-    lr_decay: float = setting(0.0, "last share of the steps, over which the rates fall to zero", least=0, also="decay")
-    weight_decay: float = setting(0.0, "how fast Muon shrinks its matrices, as a share of its rate", least=0)
+    warmup: int = setting(300, "steps of learning-rate warmup", least=0)
+    lr_decay: float = setting(0.0, "last share of the steps, with linear decay of the learning rate", least=0)
+    weight_decay: float = setting(0.0, "decoupled weight decay, on the matrices that Muon takes or would", least=0)
     noisy_times: bool = setting(False, "draw t as sigmoid(N(-time_shift, 1)), not uniformly")
     time_shift: float = setting(0.7, "with --noisy-times: higher is nearer the noise")
     feature_noise: float = setting(0.0, "noise on context and query features, in units of their deviation", least=0)
@@ -49,15 +49,20 @@ class Config(Recipe):
 
     steps: int = setting(74_000, "optimiser steps; 0 suits them to the number of photos", least=0)
     lr: float = setting(1e-4, "Adam's learning rate", above=0)
-    muon_lr: float = setting(0.0, "Muon's rate, on matrices whose sides are 32 or more; 0 leaves them to Adam", least=0)
-    guidance: float = setting(3.0, "default guidance scale in sampling")
+    muon_lr: float = setting(0.0, "Muon's learning rate, on the hidden matrices; 0 leaves them to Adam", least=0)
+    guidance: float = setting(3.0, "default scale of classifier-free guidance in sampling")
     eval_guidance: float = setting(4.0, "default guidance scale in evaluation")
-    guide_until: float = setting(1.0, "the time at which guidance ends, below 1 in some of format 2", flag=False)
+    guide_until: float = setting(1.0, "the time at which guidance ends", flag=False)
+    sample_past_clamp: bool = setting(False, "with predict_target: take Euler steps after CLAMP_TIME", flag=False)
     keep_brightness: bool = setting(False, "for --autoencoder pixels: guidance may not brighten or dim a picture")
     flow_steps: int = setting(50, "Euler steps in sampling", least=1)
     eval_episodes: int = setting(100, "default of eval.py's --episodes; 0 gives about 1,000 results in all", least=0)
     final_score: bool = setting(False, "end the run with its score")
     cache_patches: bool = setting(False, "cache the context's patch tokens; else the encoder runs at every step")
+    micro_sets: int = setting(5, "sets in a micro-batch, for gradient accumulation; 0 is all", least=0)
+    recompute: bool = setting(False, "activation checkpointing: far less memory, a third more time")
+    use_gpu: bool = setting(True, "let --device auto take a GPU")
+    threads: int = setting(0, "CPU threads; 0 is one for each core", least=0)
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:
@@ -68,19 +73,18 @@ class Config(Recipe):
         return self.cache_patches or not self.patch_tokens
 
     def __post_init__(self) -> None:
-        check_ranges(self)
         if any(width % math.lcm(self.head_dim, 4) for width in (self.width, self.set_width)):
-            raise ValueError("--width and --set-width must be multiples of --head-dim, and of 4.")
+            raise UserError("--width and --set-width must be multiples of --head-dim, and of 4.")
         if (self.encoder == "toy") != (self.autoencoder == "toy"):
-            raise ValueError("--encoder toy and --autoencoder toy go together.")
+            raise UserError("--encoder toy and --autoencoder toy go together.")
         if self.orthogonal and self.directions > self.direction_dim:
-            raise ValueError("Orthogonal --directions cannot be more than --direction-dim.")
+            raise UserError("Orthogonal --directions cannot be more than --direction-dim.")
         if self.keep_brightness and self.autoencoder != "pixels":
-            raise ValueError("Only --autoencoder pixels has a brightness to keep: pass --no-keep-brightness.")
+            raise UserError("Only --autoencoder pixels has a brightness to keep: pass --no-keep-brightness.")
         if self.commonality and self.networks != "released":
-            raise ValueError(f"Only {RELEASED_NAME} has two ways to read a set: leave out --commonality.")
+            raise UserError(f"Only {RELEASED_NAME} has two ways to read a set: leave out --commonality.")
         if self.feature_noise and not self.context_is_cached:
-            raise ValueError("--feature-noise is added to cached features: pass --cache-patches.")
+            raise UserError("--feature-noise is added to cached features: pass --cache-patches.")
 
 
 def suitable_steps(photos: int) -> int:
@@ -92,7 +96,7 @@ def suitable_steps(photos: int) -> int:
 LAPTOP = Config(  # what all presets but L share; each departure from the paper is listed in docs/method.md
     encoder="facebook/dinov2-with-registers-small", feature_dim=384,
     set_width=64, set_depth=2, direction_dim=64, orthogonal=True,
-    lr=3e-3, muon_lr=0.01, warmup=30, lr_decay=0.5, noisy_times=True, final_score=True,
+    lr=3e-3, muon_lr=0.01, warmup=30, lr_decay=0.5, noisy_times=True, final_score=True, micro_sets=0,
 )
 SMALL = replace(
     LAPTOP, encoder_size=56, image_size=64, latent_size=8, cache_patches=True,
@@ -106,7 +110,7 @@ PRESETS = {
         feature_dim=16, latent_channels=16, latent_size=1,
         directions=8, adapter_width=256, width=64, depth=3, head_dim=16,
         steps=4000, sets=32, pairs=24, max_set_size=7, lr=6e-3, muon_lr=0.02, lr_decay=0.9, time_shift=0.0,
-        guidance=1.8, eval_guidance=1.8, flow_steps=24),
+        guidance=1.8, eval_guidance=1.8, flow_steps=24, threads=1, use_gpu=False),
     "tiny": replace(
         LAPTOP, autoencoder="pixels", encoder_size=56, image_size=32, latent_channels=3, cache_patches=True,
         adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,
@@ -123,11 +127,11 @@ PRESETS = {
         SMALL, encoder=Config.encoder, feature_dim=1024, encoder_size=224, image_size=256, latent_size=32,
         set_width=768, set_depth=12, direction_dim=256, adapter_width=768, width=768, depth=12, head_dim=64,
         steps=100_000, sets=16, pairs=16, max_set_size=6, warmup=300, cache_patches=False,
-        guidance=3.0, eval_guidance=4.0, flow_steps=50, eval_episodes=100, final_score=False),
+        guidance=3.0, eval_guidance=4.0, flow_steps=50, eval_episodes=100, final_score=False, micro_sets=5),
     "L": Config(),
 }
 RELEASED = Config(  # the authors' model; the second line is for fine-tuning it on one GPU
     encoder="released", autoencoder="released", networks="released", encoder_size=256,
-    steps=2000, sets=8, pairs=8, lr=2e-5, warmup=100, lr_decay=0.5,
+    steps=2000, sets=8, pairs=8, lr=2e-5, warmup=100, lr_decay=0.5, micro_sets=1,
 )
 # fmt: on

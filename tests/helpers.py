@@ -15,14 +15,14 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from nanovicis.machine import Compute
+from nanovicis.pretrained import vae_half
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
 
 from model import ViT
 from nanovicis.checkpoint import load
-from nanovicis.machine import Compute
-from nanovicis.pretrained import vae_half
 
 ROOT = Path(__file__).resolve().parents[1]
 CPU = Compute(torch.device("cpu"))

@@ -1,16 +1,37 @@
-"""Read the attributes off toy pictures by matching them against every clean one. It scores; it never trains."""
+"""Which toy pictures are held out, and a judge that reads a picture's attributes by matching it to every clean one."""
 
+import math
+import zlib
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toy.autoencoder import ground
-from toy.make_shapes import CELL, LABELS, draw, values_of
+from nanovicis.datasets.attributes import Attributes
+from nanovicis.datasets.images import save_picture, sheet, to_pil
+from nanovicis.networks.frozen import Frozen
+from nanovicis.networks.toy_vae import ground
+from toy.make_shapes import ATTRIBUTES, CELL, LABELS, Label, draw, values_of
 
 NOISE = 0.2  # a pixel may be off by this much, of 1, before it counts against the picture
+
+
+def is_held_out(label: Label) -> bool:
+    """A fixed tenth of the pictures, spread over every attribute, that no training ever sees."""
+    evenly = any(len(values) == 10 for values in ATTRIBUTES.values())  # otherwise, few sums end in zero
+    return (sum(label) if evenly else zlib.crc32(repr(label).encode())) % 10 == 0
+
+
+HELD_OUT = np.array([is_held_out(label) for label in LABELS])
+
+
+def toy_table(queries: np.ndarray) -> Attributes:
+    """Contexts and targets are training pictures, whatever the `queries` are."""
+    values = {name: list(map(str, values)) for name, values in ATTRIBUTES.items()}
+    return Attributes(values, np.array(LABELS), np.flatnonzero(~HELD_OUT), queries)
 
 
 @cache
@@ -58,3 +79,14 @@ def judge(images: Tensor) -> np.ndarray:
     found = np.array([LABELS[row] for row in nearest.tolist()])
     found[(smeared | misdrawn | faint | stray).numpy()] = -1
     return found
+
+
+def check_autoencoder(frozen: Frozen, path: Path) -> str:
+    """No sample can be better than this first stage."""
+    pictures = clean_pictures()[HELD_OUT]
+    restored = frozen.decode(frozen.autoencoder.encode(pictures.to(frozen.device)))
+    right = (judge(restored) == np.array(LABELS)[HELD_OUT]).all(1)
+    some = slice(None, None, math.ceil(len(pictures) / 12))
+    rows = [("held out", [to_pil(pictures[some])]), ("restored", [to_pil(restored[some])])]
+    save_picture(sheet(["the autoencoder alone"], rows), path, "run")
+    return f"The autoencoder restores {right.mean():.1%} of the held-out pictures: see {path}"

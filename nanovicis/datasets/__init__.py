@@ -1,0 +1,1 @@
+"""From files to labelled images, and the cache of what the frozen networks make of them."""

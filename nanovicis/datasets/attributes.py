@@ -1,0 +1,112 @@
+"""Pictures that are sorted by several attributes at once, as the toy's and a table's are.
+
+A concept is one to three attributes, and an instantiation is a value of each.
+"""
+
+import math
+import random
+from bisect import bisect
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, combinations
+
+import numpy as np
+
+from nanovicis.files import UserError
+
+Concept = tuple[int, ...]  # attributes, by their places
+UNKNOWN = -1
+MOST_COMBINATIONS = 60  # of one size; with more attributes than that allows, concepts are smaller
+
+
+class Pool:
+    """Rows to draw from. Those with the same labels together weigh the root of their count, so that common ones do
+    not drown the others."""
+
+    def __init__(self, rows: list[int], labels: list[tuple[int, ...]]):
+        counts = Counter(labels[row] for row in rows)
+        self.rows = rows
+        self.ends = list(accumulate(counts[labels[row]] ** -0.5 for row in rows))
+
+    def pick(self, rng: random.Random) -> int:
+        return self.rows[bisect(self.ends, rng.random() * self.ends[-1], hi=len(self.rows) - 1)]
+
+
+@dataclass(frozen=True)
+class Instantiation:
+    examples: Pool  # for contexts and targets
+    queries: Pool
+    varying: frozenset[int]  # the attributes on which its examples differ
+
+
+class Attributes:
+    def __init__(self, values: dict[str, list[str]], labels: np.ndarray, examples: np.ndarray, queries: np.ndarray):
+        """`labels` (rows, attributes) are places among each attribute's `values`, or UNKNOWN.
+
+        Contexts and targets come from the rows `examples`.
+        """
+        self.values = values
+        self.names = list(values)
+        self.labels = labels
+        self.label_of: list[tuple[int, ...]] = list(map(tuple, labels.tolist()))
+        self.examples = examples
+        self.queries = queries
+
+    @property
+    def children(self) -> dict[str, list[str]]:
+        """As a tree's: each attribute is a concept over its values."""
+        return {name: sorted(f"{name} {value}" for value in self.values[name]) for name in sorted(self.names)}
+
+    def title(self, concept: Concept) -> str:
+        return " + ".join(self.names[attribute] for attribute in concept)
+
+    def named(self, text: str) -> Concept:
+        """The concept that "shape+colour" stands for."""
+        places = {name.casefold(): place for place, name in enumerate(self.names)}
+        words = [text] if text.casefold() in places else [word.strip() for word in text.split("+")] if text else []
+        if unknown := [word for word in words if word.casefold() not in places]:
+            raise UserError(f"{unknown[0]} is no attribute: choose from {', '.join(self.names)}.")
+        return tuple(sorted({places[word.casefold()] for word in words}))
+
+    def varying(self, rows: list[int]) -> frozenset[int]:
+        columns = zip(*(self.label_of[row] for row in rows), strict=True)
+        return frozenset(a for a, column in enumerate(columns) if len({*column} - {UNKNOWN}) > 1)
+
+    def by_value(self, concept: Concept, rows: np.ndarray) -> dict[tuple[int, ...], list[int]]:
+        groups = defaultdict(list)
+        for row, value in zip(rows.tolist(), self.labels[rows][:, concept].tolist(), strict=True):
+            if UNKNOWN not in value:
+                groups[tuple(value)].append(row)
+        return dict(sorted(groups.items()))
+
+    def instantiations(self, concept: Concept) -> list[Instantiation]:
+        """Those that have two examples or more."""
+        asked = self.by_value(concept, self.queries)
+        return [
+            Instantiation(Pool(rows, self.label_of), Pool(asked.get(value, []), self.label_of), self.varying(rows))
+            for value, rows in self.by_value(concept, self.examples).items()
+            if len(rows) > 1
+        ]
+
+    def free(self, instantiations: list[Instantiation]) -> frozenset[int]:
+        """The attributes that a concept leaves open. The others follow from it, as a category does from a kind."""
+        counts = Counter(attribute for one in instantiations for attribute in one.varying)
+        return frozenset(attribute for attribute, count in counts.items() if 2 * count >= len(instantiations))
+
+    @cached_property
+    def concepts(self) -> dict[Concept, list[Instantiation]]:
+        """All that can be shown and asked for. A combination counts only if no part of it follows from the rest."""
+        found: dict[Concept, list[Instantiation]] = {}
+        free: dict[Concept, frozenset[int]] = {(): frozenset(range(len(self.names)))}
+        for size in 1, 2, 3:
+            if size > 1 and (size >= len(self.names) or math.comb(len(self.names), size) > MOST_COMBINATIONS):
+                break
+            for concept in combinations(range(len(self.names)), size):
+                if not all(a in free.get(tuple(b for b in concept if b != a), ()) for a in concept):
+                    continue
+                instantiations = self.instantiations(concept)
+                if len(instantiations) > 1 and any(one.queries.rows for one in instantiations):
+                    found[concept] = instantiations
+                    free[concept] = self.free(instantiations)
+        return found

@@ -1,0 +1,106 @@
+"""Scores with their intervals, and the tables that show them."""
+
+import math
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, median_low
+from typing import Any
+
+import numpy as np
+
+from nanovicis.files import write_json
+
+Results = dict[Any, list[Any]]  # each task's episodes
+Scores = dict[str, float]
+CONTROLS = {  # and what it means if a model does no better
+    "wrong context": "nothing shows that it uses the set",
+    "raw DINOv2 neighbours": "plain feature search would serve these photos as well",
+}
+FEWEST_EPISODES = 10  # of a task; with fewer, a bootstrap's interval is too narrow
+
+
+def mean(values: Iterable[float]) -> float:
+    values = list(values)
+    return fmean(values) if values else math.nan
+
+
+def entropy(shares: Iterable[float]) -> float:
+    return sum(p * math.log(1 / p) for p in shares)
+
+
+def with_intervals(score: Callable[[Results], Scores], results: Results, draws: int = 100) -> Scores:
+    """The scores, and under <name>_ci the half-width of a 95% interval, from a bootstrap over each task's episodes.
+
+    Drawing one episode fewer than a task has makes the spread unbiased (Rao and Wu, 1988).
+    """
+    scores = score(results)
+    rng = random.Random(0)
+    if median_low(map(len, results.values())) < FEWEST_EPISODES:
+        return scores
+    redrawn = [
+        score({task: rng.choices(group, k=max(1, len(group) - 1)) for task, group in results.items()})
+        for _ in range(draws)
+    ]
+    return scores | {f"{key}_ci": 1.96 * float(np.std([again[key] for again in redrawn])) for key in scores}
+
+
+def aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+
+
+@dataclass
+class Report:
+    """Rows of scores. The first is the headline: its figures are also the top-level keys of the JSON."""
+
+    title: str
+    rows: dict[str, Scores] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        def cell(scores: Scores, key: str) -> str:
+            if not math.isfinite(scores.get(key, math.nan)):
+                return "-"
+            digits = 0 if type(scores[key]) is int else 3 if key.startswith(("entropy", "diversity", "loss")) else 2
+            shown = [key, f"{key}_ci"] if scores.get(f"{key}_ci") else [key]  # a few episodes may all agree by luck
+            return " ± ".join(f"{scores[name]:.{digits}f}" for name in shown)
+
+        keys = list(dict.fromkeys(key for scores in self.rows.values() for key in scores if not key.endswith("_ci")))
+        table = [["", *(key.replace("_", " ") for key in keys)]]
+        table += [[name, *(cell(scores, key) for key in keys)] for name, scores in self.rows.items()]
+        return "\n".join([self.title, *aligned(table), *self.notes])
+
+    def save(self, path: Path) -> None:
+        rows = {name: {k: v if math.isfinite(v) else None for k, v in row.items()} for name, row in self.rows.items()}
+        table = {"title": self.title, "rows": rows, "notes": self.notes}
+        write_json(path, next(iter(rows.values())) | table, "score")
+
+
+def verdict(score: Callable[[Results], Scores], played: dict[str, Results], held_out: float) -> str:
+    """What a table on photos shows, in a sentence. The model's results come first in `played`, then the controls'.
+
+    `held_out` is the usual number of photos in a class. A control meets the model on the tasks that both have.
+    """
+    if held_out < 5:
+        return (
+            f"A usual class has {held_out:.0f} held-out photo(s), too few to tell whether the model works: it takes 5."
+        )
+    ours = next(iter(played.values()))
+    lead = ""
+    for name, meaning in CONTROLS.items():
+        if name not in played:
+            continue
+        on_its_tasks = {task: ours[task] for task in played[name]}
+        both = [with_intervals(score, results) for results in (on_its_tasks, played[name])]
+        if not all("per_concept_ci" in scores for scores in both):
+            return f"It takes {FEWEST_EPISODES} --episodes to tell whether the model beats its controls."
+        mine, theirs = (scores["per_concept"] for scores in both)
+        figures = f"{mine:.0f} per concept against {theirs:.0f}, on the tasks that both have"
+        if mine - theirs <= math.hypot(*(scores["per_concept_ci"] for scores in both)):
+            return f"The model does not beat the control `{name}` ({figures}), so {meaning}."
+        lead = lead or f"The model beats the control `{name}` ({figures})"
+    if "wrong context" not in played:
+        return "Each concept lies above or below all others, so there is no wrong context to show that the set is used."
+    return f"{lead}, so it does use the set."

@@ -1,0 +1,1 @@
+"""The networks that VICIS does not train, and the authors' published model."""
