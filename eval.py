@@ -337,7 +337,7 @@ def play(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, off_the_gr
         real = {trial.query: benchmark.truth(trial) for trial in trials}
         if judge:
             real = dict(zip(real, map_chunks(judge_real, list(real), 16, "the real queries"), strict=True))
-        rows["copy the query"] = trials, lambda some: [[real[trial.query]] for trial in some]
+        rows["copy the query"] = trials, lambda some: [[real[trial.query]] * benchmark.samples for trial in some]
     return {name: answer(benchmark, some, label, name) for name, (some, label) in rows.items() if some}
 
 

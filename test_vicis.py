@@ -5,6 +5,7 @@ python -m pytest
 
 import math
 import random
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -13,22 +14,23 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from nanovicis.hierarchy import Tree, tasks
-from nanovicis.optim import Muon, orthogonalise
-from nanovicis.report import verdict, with_intervals
-from nanovicis.watch import distinct_directions
 from torch import nn
-from toy.dataset import HELD_OUT, toy_table
 
 from data import AttributeEpisodes, Batches, TreeEpisodes
 from eval import episode_scores, mean_scores, photo_scores
 from model import VICIS, flow_loss, flow_sample, project
+from nanovicis.datasets.concept_tree import Tree, tasks
+from nanovicis.evaluation.report import verdict, with_intervals
+from nanovicis.hardware import Compute
+from nanovicis.muon import Muon, orthogonalise
 from nanovicis.presets import PRESETS, Config
-from toy.judge import clean_pictures, judge
+from sample import Sampler
+from toy.judge import HELD_OUT, clean_pictures, judge, toy_table
 from toy.make_shapes import LABELS
-from train import schedule
+from train import distinct_directions, make_optimizers, schedule
 
 SMALL = replace(PRESETS["tiny"], feature_dim=8, latent_size=16, width=32, depth=1, set_width=32, set_depth=1)
+CPU = Compute(torch.device("cpu"))
 TREE = Tree({"animal": ["dog", "cat", "eel"], "dog": ["pug", "husky"], "cat": ["lion", "lynx"], "car": ["van", "cab"]})
 
 
@@ -89,21 +91,21 @@ def test_orthogonal_directions_span_the_set_learners_vectors():
 def test_pairs_that_share_a_set_give_the_loss_of_each_pair_alone():
     model, batch = woken(), random_batch()
     alone = [{k: x if k == "context" else x[:, [p]] for k, x in batch.items()} for p in range(4)]
-    torch.testing.assert_close(model.loss(batch), torch.stack([model.loss(pair) for pair in alone]).mean())
+    torch.testing.assert_close(model(batch)["loss"], torch.stack([model(pair)["loss"] for pair in alone]).mean())
 
 
 def test_a_dropped_condition_hides_context_and_query():
     model, batch = woken(), random_batch()
     other = {**batch, "context": -batch["context"], "query": -batch["query"]}
-    assert model.loss(batch) != model.loss(other)
+    assert model(batch)["loss"] != model(other)["loss"]
     dropped = {"keep": ~batch["keep"]}
-    assert model.loss(batch | dropped) == model.loss(other | dropped)
+    assert model(batch | dropped)["loss"] == model(other | dropped)["loss"]
 
 
 @pytest.mark.parametrize("latent_size", [1, 16])
 def test_the_flow_loss_alone_reaches_every_parameter(latent_size):
     model = woken(config := replace(SMALL, latent_size=latent_size))
-    model.loss(random_batch(config)).backward()
+    model(random_batch(config))["loss"].backward()
     assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.any()] == []
 
 
@@ -135,11 +137,24 @@ def test_guidance_that_keeps_the_brightness_changes_only_the_pattern():
     assert x.flatten().tolist() == pytest.approx([0.2, -0.2], abs=1e-6)
 
 
-def test_a_generator_that_predicts_the_target_arrives_there():
-    generator = VICIS(SMALL).generator
-    generator.out.bias.data.fill_(0.25)  # its weights are zero, so it always predicts this
-    x = flow_sample(generator, torch.randn(2, *SMALL.latent_shape), torch.randn(2, SMALL.direction_dim), 10, 3)
+@pytest.mark.parametrize("steps", [1, 10, 15, 20, 50])
+def test_a_generator_that_predicts_the_target_arrives_there(steps):
+    model = VICIS(SMALL)
+    model.generator.out.bias.data.fill_(0.25)  # its weights are zero, so it always predicts this
+    frozen = SimpleNamespace(config=replace(SMALL, flow_steps=steps), compute=CPU)
+    x = Sampler(model, frozen, None).flow(torch.randn(2, SMALL.direction_dim), torch.randn(2, *SMALL.latent_shape), 3)
     torch.testing.assert_close(x, torch.full_like(x, 0.25))
+
+
+def test_without_muon_weight_decay_shrinks_the_matrices_that_it_would_take():
+    model = woken(config := replace(SMALL, muon_lr=0, lr=0.1, weight_decay=0.5))
+    before = deepcopy(model.state_dict())
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    make_optimizers(model, config, CPU)["adam"].step()
+    shares = {"generator.blocks.0.fc1.weight": 0.95, "generator.blocks.0.fc1.bias": 1, "set_learner.slots": 1}
+    for name, share in shares.items():
+        torch.testing.assert_close(model.state_dict()[name], share * before[name])
 
 
 def test_directions_count_as_distinct_as_far_as_they_differ():
@@ -154,10 +169,10 @@ def test_the_projection_is_exact_under_bf16():
     model, batch = woken(), random_batch()
     with torch.autocast("cpu", torch.bfloat16):
         directions, low = model.directions(batch["context"]), model.instantiate(batch["context"], batch["query"])
-        loss = model.loss(batch)
+        loss = model(batch)["loss"]
     torch.testing.assert_close(low, project(model.query_map(batch["query"]), directions))
     torch.testing.assert_close(directions @ directions.mT, torch.eye(SMALL.directions).expand(3, -1, -1))
-    assert loss.dtype == torch.float32 and loss.item() == pytest.approx(model.loss(batch).item(), rel=0.01)
+    assert loss.dtype == torch.float32 and loss.item() == pytest.approx(model(batch)["loss"].item(), rel=0.01)
 
 
 def test_muon_steps_along_the_orthogonalised_nesterov_momentum():
@@ -290,6 +305,12 @@ def test_copying_the_query_is_accurate_and_not_diverse():
 def test_the_interval_is_that_of_a_binomial_share():
     results = {"task": [{"accuracy": 100.0}, {"accuracy": 0.0}] * 200}
     assert with_intervals(mean_scores, results)["accuracy_ci"] == pytest.approx(1.96 * 50 / 20, rel=0.15)
+
+
+def test_a_task_of_under_ten_episodes_gets_no_interval():
+    episodes = [{"accuracy": 100.0}, {"accuracy": 0.0}] * 5
+    assert "accuracy_ci" in with_intervals(mean_scores, {"a": episodes, "b": episodes})
+    assert with_intervals(mean_scores, {"a": episodes[:8], "b": episodes[:8]}) == {"accuracy": 50}
 
 
 def test_the_sentence_under_a_table_says_who_wins():

@@ -50,7 +50,7 @@ def tiny_run(home, tiny):
 def learned_run(home, paper):
     """The paper's architecture, trained until it tells the drawn classes apart."""
     pixels = ["--autoencoder", "pixels", "--image-size", 4, "--predict-target", "--guidance", 1, "--eval-guidance", 1]
-    longer = ["--steps", 300, "--sets", 12, "--pairs", 4, "--lr", 3e-3, "--muon-lr", 0.02, "--decay", 0.5]
+    longer = ["--steps", 300, "--sets", 12, "--pairs", 4, "--lr", 3e-3, "--muon-lr", 0.02, "--lr-decay", 0.5]
     quick = ["--cache-patches", "--micro-sets", 0, "--flow-steps", 8, "--eval-episodes", 10, "--noisy-times"]
     script("train.py", *paper, *pixels, *longer, *quick, "--out", home / "learned")
     return home / "learned"

@@ -1,5 +1,7 @@
 """Ways to run the scripts, and small stand-ins for photos and published weights."""
 
+import csv
+import itertools
 import json
 import os
 import re
@@ -15,14 +17,16 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from nanovicis.machine import Compute
-from nanovicis.pretrained import vae_half
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
 
 from model import ViT
-from nanovicis.checkpoint import load
+from nanovicis.checkpoint import load_checkpoint
+from nanovicis.datasets.images import read_images
+from nanovicis.hardware import Compute
+from nanovicis.networks.sd_vae import vae_half
+from nanovicis.training_log import Log
 
 ROOT = Path(__file__).resolve().parents[1]
 CPU = Compute(torch.device("cpu"))
@@ -66,7 +70,7 @@ def torchrun(*options, port=None):
 
 
 def weights(run):
-    return load(Path(run, "ckpt.pt"), None).weights
+    return load_checkpoint(Path(run, "ckpt.pt"), None)["weights"]
 
 
 def write_photos(root, classes=CLASSES, count=6, seed=0, suffix="png"):
@@ -79,6 +83,10 @@ def write_photos(root, classes=CLASSES, count=6, seed=0, suffix="png"):
             pixels = colour + rng.uniform(-40, 40, (30, 40, 3))
             Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{n}.{suffix}")
     return root
+
+
+def read_image(source, size):
+    return read_images([source], size)[0]
 
 
 def retag(folder):
@@ -130,6 +138,18 @@ def write_pairs(root):
     return root
 
 
+def write_goods(root):
+    """A table of 3 x 3 x 12 noisy colours. Every ninth picture is there twice, the second time a shade lighter."""
+    root.mkdir()
+    rng, lines = np.random.RandomState(0), ["file_name,red,blue"]
+    for n, (red, blue, _) in enumerate(itertools.product([40, 130, 215], [40, 130, 215], range(12))):
+        pixels = np.array([red, 128, blue]) + rng.uniform(-35, 35, (30, 30, 3))
+        for name, lighter in [(f"{n}.bmp", 0), (f"{n}b.bmp", 2)][: 1 if n % 9 else 2]:
+            Image.fromarray((pixels + lighter).astype(np.uint8)).save(root / name)
+            lines.append(f"{name},r{red},b{blue}")
+    (root / "goods.csv").write_text("\n".join(lines))
+
+
 def scores(ckpt, *flags):
     """The table of eval.py, as its JSON."""
     script("eval.py", "--ckpt", ckpt, *flags, "--json", "scores.json")
@@ -137,11 +157,20 @@ def scores(ckpt, *flags):
 
 
 def training(run):
-    return load(Path(run, "ckpt.pt"), None, training=True).progress
+    return load_checkpoint(Path(run, "ckpt.pt"), None)["training"]
+
+
+def losses(run):
+    return training(run)["losses"]["loss"]
+
+
+def column(run, name):
+    with open(Path(run, "log.csv")) as file:
+        return [float(row[name]) for row in csv.DictReader(file)]
 
 
 def steps_done(run):
-    return len(training(run).losses) if Path(run, "ckpt.pt").exists() else 0
+    return len(losses(run)) if Path(run, "ckpt.pt").exists() else 0
 
 
 def nearest_class(picture):
@@ -177,3 +206,19 @@ def with_the_exercise(title, file):
 
 def toy_with_backgrounds():
     return with_the_exercise("First exercise", "toy/make_shapes.py")
+
+
+def stored(run):
+    return load_checkpoint(Path(run, "ckpt.pt"), None)
+
+
+def at_step(patch, step, action):
+    """Do something once this many steps are done, and logged and saved."""
+
+    def timed(log, loader, original=Log.timed):
+        for done, batch in enumerate(original(log, loader)):
+            if done == step:
+                action()
+            yield batch
+
+    patch.setattr(Log, "timed", timed)

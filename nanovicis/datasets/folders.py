@@ -263,6 +263,5 @@ def list_split(root: Path, split: str, nested: bool) -> Files | None:
 def leave_out(things: Collection[object], what: str) -> None:
     """Nothing is dropped in silence."""
     if things:
-        print0(
-            f"Leaving out {len(things)} {what}: {', '.join(map(str, islice(things, 3)))}{', ...' if len(things) > 3 else ''}"
-        )
+        some = ", ".join(map(str, islice(things, 3)))
+        print0(f"Leaving out {len(things)} {what}: {some}{', ...' if len(things) > 3 else ''}")
