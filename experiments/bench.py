@@ -2,19 +2,19 @@
 
 python experiments/bench.py --model tiny
 
+ours    the step of train.py, on cached features and latents
 plain   eager mode, unfused Adam, the encoder on context and queries and the autoencoder on targets at every step
-cached  the same, but given our cache of features and latents
-ours    the step of train.py
-All three run the set learner once a set, in the same --precision.
+Both run the set learner once a set, in the same --precision.
+
+It also takes the settings of train.py. Here --sets is by default one micro-batch, and --depth is the set learner's too.
 """
 
 import os
-import subprocess
+import statistics
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+import timeit
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,213 +24,171 @@ if "--sampling-only" not in sys.argv:  # train.py sets this, and sample.py does 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils.flop_counter import FlopCounterMode
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from data import pieces
-from experiments.timing import BENCHED, euler_step, in_turns, peak_gb, random_batch, random_frozen, seconds
-from model import VICIS, Batch
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from model import VICIS, Batch, flow_sample, setting
 from nanovicis.checkpoint import make_model
-from nanovicis.flags import at_least, flags, path
-from nanovicis.machine import Compute, Machine, pick_compute, synchronize, usual_machine
-from nanovicis.meter import peak_flops, plain_product, set_flops
-from nanovicis.optim import Muon
-from nanovicis.outputs import refuse_overwriting, save_json
-from nanovicis.parallel import Objective, make_objective
-from nanovicis.presets import Config
-from nanovicis.runtime import run_script
-from nanovicis.setting import among
-from train import make_optimizers, train_step
+from nanovicis.cli import from_flags, parse_flags, pick, run_script
+from nanovicis.files import refuse_overwriting, write_json
+from nanovicis.hardware import Compute, Hardware, pick_compute, should_compile, wrap_blocks
+from nanovicis.networks.dinov2 import DINOv2
+from nanovicis.networks.frozen import BATCH, Frozen
+from nanovicis.networks.sd_vae import VAE
+from nanovicis.presets import PRESETS, RELEASED, Config
+from nanovicis.training_log import flops_per_set, peak_flops
+from train import losses_of, make_optimizers, train_step
 
-PAPER_SETS, PAPER_PAIRS = 74_000 * 80, 30  # the paper's schedule
-CPU = Compute(torch.device("cpu"))
+MODELS = PRESETS | {"released": replace(RELEASED, encoder="random", autoencoder="random", encoder_size=224)}
 
 
-class Plain(Objective):
-    """The objective with no cache."""
-
-    def forward(self, batch: Batch) -> Tensor:
-        frozen = self.frozen
-        query = frozen.features(batch["query"].flatten(0, 1)).unflatten(0, batch["t"].shape)
-        targets = batch["target"].flatten(0, 1)
-        latents = (
-            frozen.autoencoder.encode(frozen.features(targets).cpu()) if frozen.retrieves else frozen.latents(targets)
-        )
-        target = latents.reshape(batch["noise"].shape).to(batch["noise"])
-        context = frozen.tokens(batch["context"])
-        with frozen.compute.autocast(frozen.config.width):
-            return self.model.loss({**batch, "context": context, "query": query, "target": target})
+@dataclass(frozen=True)
+class Options(Hardware):
+    model: str = setting("tiny", "a preset, or the authors' model", choices=list(MODELS))
+    set_size: int = setting(4, "images in a set", least=2)
+    compile: bool | None = setting(None, "use torch.compile; by default where train.py does")
+    seconds: float = setting(10, "the least time for which each variant is timed", above=0)
+    count_only: bool = setting(False, "count parameters, FLOPs and memory, and run nothing")
+    sampling_only: bool = setting(False, "time sampling alone, with the threads of sample.py")
+    json: Path | None = setting(None, "also save the figures here")
 
 
-@contextmanager
-def shapes_only() -> Iterator[None]:
-    """Tensors have shapes and no data. Modules of such tensors cannot be moved, and need not be."""
-    with FakeTensorMode(), mock.patch.object(nn.Module, "to", lambda module, _: module):
-        yield
+def random_frozen(config: Config, compute: Compute) -> Frozen:
+    """Networks of the published shapes. Nothing is downloaded."""
+    width = config.feature_dim
+    vit = {"patch": 14, "width": width, "depth": 24 if width >= 1024 else 12, "heads": width // 64, "registers": 4}
+    with (
+        mock.patch.object(DINOv2, "load", lambda _, size: DINOv2({"size": size, "eps": 1e-6, **vit})),
+        mock.patch.object(VAE, "load", lambda _, size: VAE({"size": size, "widths": [128, 256, 512, 512], "depth": 2})),
+    ):
+        return Frozen(config, compute)
 
 
-def counted_flops(config: Config, size: int) -> float:
-    with shapes_only():
-        batch = random_batch(config, 1, size, cached=True)
-        return config.sets * set_flops(make_model(VICIS, config), random_frozen(config, CPU), batch)
+def random_pictures(side: int, *counts: int) -> Tensor:
+    return torch.randint(256, (*counts, 3, side, side), dtype=torch.uint8)
 
 
-def muon_flops(config: Config) -> float:
-    with shapes_only(), FlopCounterMode(display=False) as counter:
-        model = make_model(VICIS, config)
-        for parameter in model.parameters():
-            parameter.grad = torch.zeros_like(parameter)
-        for optimizer in make_optimizers(model, config):
-            if isinstance(optimizer, Muon):
-                optimizer.step()
-    return counter.get_total_flops()
+def random_batch(config: Config, sets: int, size: int, cached: bool) -> Batch:
+    """Its context is tokens if it is `cached` and the preset caches those, and otherwise pictures."""
+    pairs = sets, config.pairs
+    context = random_pictures(config.encoder_size, sets, size)
+    if cached and config.context_is_cached:
+        tokens = (config.encoder_size // 14) ** 2 if config.patch_tokens else 1
+        context = torch.randn(sets, size, tokens, config.feature_dim)
+    target, noise = torch.randn(2, *pairs, *config.latent_shape)
+    query, t = torch.randn(*pairs, config.feature_dim), torch.rand(pairs)
+    return {"context": context, "query": query, "target": target, "noise": noise, "t": t, "keep": t > 0.1}
 
 
-def count(config: Config, machine: Machine, size: int) -> dict[str, float]:
-    kept = {}
+def count(config: Config, size: int) -> dict[str, float]:
+    """On tensors that have shapes and no data. Modules of such tensors cannot be moved, and need not be."""
+    saved = {}  # for the backward pass
 
-    def keep(x: Tensor) -> Tensor:
-        kept[id(x.untyped_storage())] = x.untyped_storage()
+    def save(x: Tensor) -> Tensor:
+        saved[id(x.untyped_storage())] = x.untyped_storage()
         return x
 
-    with shapes_only(), torch.autograd.graph.saved_tensors_hooks(keep, keep):
-        frozen = random_frozen(config, replace(CPU, precision="bf16"))
+    with FakeTensorMode(), mock.patch.object(nn.Module, "to", lambda module, _: module):
+        frozen = random_frozen(config, Compute(torch.device("cpu"), "bf16"))
         model = make_model(VICIS, config)
-        objective = make_objective(model, frozen, replace(machine, compile=False))
-        objective(random_batch(config, machine.micro_sets, size, cached=True))
+        wrap_blocks(model.modules(), False, config.recompute)
+        batch = random_batch(config, min(config.micro_sets or config.sets, config.sets), size, cached=True)
+        with torch.autograd.graph.saved_tensors_hooks(save, save):
+            losses_of(model, frozen, batch)
+        flops = config.sets * flops_per_set(model, frozen, batch)
     parameters, encoder = (sum(p.numel() for p in network.parameters()) for network in (model, frozen.encoder))
-    return {
-        "million_parameters": parameters / 1e6,
-        "gflop_a_step": counted_flops(config, size) / 1e9,
-        "gflop_of_muon": muon_flops(config) / 1e9,
-        # fp32 weights, gradients and Adam's two moments; the encoder; what an eager bf16 step keeps for its backward
-        "estimated_gpu_gb": (16 * parameters + 4 * encoder + sum(storage.nbytes() for storage in kept.values())) / 1e9,
-    }
+    # fp32 weights, gradients and Adam's two moments; the encoder; the activations of an eager bf16 step
+    memory = 16 * parameters + 4 * encoder + sum(storage.nbytes() for storage in saved.values())
+    return {"million_parameters": parameters / 1e6, "gflop_a_step": flops / 1e9, "estimated_gpu_gb": memory / 1e9}
 
 
-def time_sampling(config: Config, compute: Compute, budget: float) -> dict[str, float]:
-    """One picture's flow, extrapolated from one Euler step with guidance, beside a plain matrix product."""
-    step, flops = euler_step(config, compute)
-    product, product_flops = plain_product(compute.device, compute.dtype(config.width))
-    taken, product_seconds = in_turns([step, product], compute.device, budget)
-    product_rate = product_flops / product_seconds
-    return {
-        "seconds_to_sample_a_latent": taken * config.flow_steps,
-        "median_product_gflops": product_rate / 1e9,
-        "sampling_share_of_that_rate": flops / taken / product_rate,
-    }
+def seconds(work: Callable[[], Tensor], budget: float) -> tuple[float, float]:
+    """The time of the first call, which may compile; and the median of those in the next `budget` seconds."""
+    times: list[float] = []
+    while sum(times[1:]) < budget:
+        times.append(timeit.timeit(lambda: work().cpu(), number=1))  # the copy waits for a GPU
+    return times[0], statistics.median(times[1:])
 
 
-def time_training(
-    config: Config, machine: Machine, compute: Compute, size: int, budget: float, busy: bool = False
-) -> dict[str, float]:
-    device = compute.device
-    model = make_model(VICIS, config).to(device)
-    frozen = random_frozen(config, compute)
+def peak_gb(device: torch.device) -> float:
+    """Since the process began. The plain step, which runs second, needs more than ours."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated() / 1e9
+    import resource  # not on Windows
 
-    def stepper(objective: nn.Module, optimizers: list[Any], cached: bool) -> Callable[[], object]:
-        batch = random_batch(config, config.sets, size, cached)
-        return lambda: train_step(objective, optimizers, pieces(batch, config.sets, machine.micro_sets, device), 1.0)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
-    def plain_adam() -> list[Any]:
-        return [torch.optim.Adam(model.parameters(), config.lr, betas=(0.9, 0.99), fused=False)]
 
-    peak = peak_flops(device, compute.dtype(config.width))
-    optimizers = make_optimizers(model, config)
-    step = stepper(make_objective(model, frozen, machine), optimizers, cached=True)
-    start = time.perf_counter()
-    step()
-    figures = {"seconds_of_the_first_step": time.perf_counter() - start}  # with compiling, if any
-    ours = seconds(step, device, budget)
-    memory = peak_gb(device)
-    if busy:
-        return figures | {"steps_a_second": 1 / ours} | beside_a_busy_core(step, device, budget)
-    for parameter in model.parameters():
-        parameter.grad = torch.randn_like(parameter)
-    figures["seconds_of_the_optimisers"] = seconds(lambda: [o.step() for o in optimizers], device, budget / 5)
-    model.zero_grad()
-    del step
-    optimizers.clear()
+def time_training(model: VICIS, frozen: Frozen, options: Options, flops: float) -> dict[str, float]:
+    config, compute = frozen.config, frozen.compute
+    peak = peak_flops(frozen.device, compute.dtype(config.width))
+    compiles = should_compile(options.compile, config.width, frozen.device)
+    wrap_blocks([*model.modules(), *frozen.encoder.modules()], compiles, config.recompute)
+    queries = random_pictures(config.encoder_size, config.sets * config.pairs)
+    targets = queries if frozen.retrieves else random_pictures(config.image_size, len(queries))
+    encode = frozen.features if frozen.retrieves else frozen.autoencoder.encode
+
+    def encode_pairs() -> None:
+        """The work that the cache saves, beside encoding the context. Only its time matters."""
+        frozen.features(queries)
+        with compute.autocast(frozen.autoencoder.width):
+            for part in targets.split(BATCH):
+                encode(part.to(frozen.device))
+
+    def measure(name: str, optimizers: dict[str, Any], cached: bool) -> dict[str, float]:
+        batch = random_batch(config, config.sets, options.set_size, cached)
+
+        def step() -> Tensor:
+            if not cached:
+                encode_pairs()
+            return train_step(model, frozen, optimizers, batch, 0)["loss"]
+
+        first, usual = seconds(step, options.seconds)
+        return {
+            f"seconds_first_step_{name}": first,
+            f"seconds_{name}": usual,
+            f"utilisation_{name}": flops / usual / peak,  # MFU: what a cache would save is no useful work
+            f"peak_memory_gb_{name}": peak_gb(frozen.device),
+        }
+
+    ours = measure("ours", make_optimizers(model, config, compute), cached=True)
+    adam = torch.optim.Adam(model.parameters(), config.lr, fused=False)
     with torch.compiler.set_stance("force_eager"):
-        cached = seconds(stepper(Objective(model, frozen), plain_adam(), cached=True), device, budget)
-        plain = seconds(stepper(Plain(model, frozen), plain_adam(), cached=False), device, budget)
-    flops = counted_flops(config, size)
-    paper_flops = PAPER_SETS * counted_flops(replace(config, sets=1, pairs=PAPER_PAIRS), 4)
-    return figures | {
-        "seconds_plain": plain,
-        "seconds_cached": cached,
-        "seconds_ours": ours,
-        "gain_from_caching": plain / cached,
-        "gain_from_tuning": cached / ours,
-        "speedup": plain / ours,
-        "pairs_a_second": config.sets * config.pairs / ours,
-        "device_peak_gflops": peak / 1e9,
-        "utilisation": flops / ours / peak,
-        "peak_memory_gb": memory,
-        "device_hours_for_the_papers_schedule": paper_flops / (flops / ours) / 3600,
-    }
+        return ours | measure("plain", {"adam": adam}, cached=False)
 
 
-def beside_a_busy_core(step: Callable[[], object], device: torch.device, budget: float) -> dict[str, float]:
-    """Steps a second while another process spins: with train.py's threads, and with one."""
-
-    def rate() -> float:
-        start = time.perf_counter()
-        steps = 0
-        while time.perf_counter() - start < budget:
-            step()
-            steps += 1
-        synchronize(device)
-        return steps / (time.perf_counter() - start)
-
-    spin = f"import time\nend = time.time() + {3 * budget}\nwhile time.time() < end: pass"
-    with subprocess.Popen([sys.executable, "-c", spin]) as other:
-        figures = {"beside_a_busy_core": rate()}
-        torch.set_num_threads(1)
-        figures["beside_it_on_one_thread"] = rate()
-        other.kill()
-    return figures
+@torch.no_grad()
+def time_sampling(model: VICIS, config: Config, compute: Compute, budget: float) -> float:
+    """One picture's flow, extrapolated from one Euler step with guidance."""
+    noise = torch.randn(1, *config.latent_shape, device=compute.device)
+    condition = torch.randn(1, config.direction_dim, device=compute.device)
+    with compute.autocast(config.width):  # it casts the weights once, as sample.py does
+        _, step = seconds(lambda: flow_sample(model.generator, noise, condition, 1, config.guidance), budget)
+    return step * config.flow_steps
 
 
 def main() -> None:
-    parser = flags(__doc__, Machine)
-    add = parser.add_argument
-    add("--model", choices=list(BENCHED), default="tiny", help="a preset, or the authors' model")
-    add("--sets", type=at_least(1), help="sets a step; by default what the preset puts on a device at once")
-    add("--pairs", type=at_least(1), help="pairs a set; by default the preset's")
-    add("--depth", type=at_least(1), help="blocks of the set learner and of the generator; by default the preset's")
-    add("--set-size", type=at_least(2), default=4, help="images in a set")
-    add("--seconds", type=at_least(1), default=10, help="the least time for which each variant is timed")
-    add("--count-only", action="store_true", help="count parameters, FLOPs and memory, and run nothing")
-    add("--sampling-only", action="store_true", help="time sampling alone, with the threads of sample.py")
-    add("--busy", action="store_true", help="in place of the baselines, time our step beside a process that spins")
-    add("--json", type=path, help="also save the figures here")
-    args = parser.parse_args()
-    refuse_overwriting(args.json)
-    config = BENCHED[args.model]
-    machine = replace(usual_machine(args.model), **among(vars(args), Machine))
-    sets = args.sets or machine.micro_sets or config.sets
-    machine = replace(machine, micro_sets=min(machine.micro_sets or sets, sets))
-    config = replace(config, sets=sets, pairs=args.pairs or config.pairs)
-    config = replace(config, depth=args.depth or config.depth, set_depth=args.depth or config.set_depth)
-    compute = pick_compute(machine, machine.use_gpu)
+    flags = parse_flags(__doc__, Options, Config, common=["model", "sets", "pairs"], presets=MODELS)
+    options = from_flags(Options, flags)
+    refuse_overwriting(options.json, "score")
+    preset = MODELS[options.model]
+    defaults = {"sets": preset.micro_sets or preset.sets, "set_depth": flags.get("depth", preset.set_depth)}
+    config = replace(preset, **pick(Config, defaults | flags))
+    compute = pick_compute(options, config.use_gpu)
+    torch.set_num_threads(config.threads or torch.get_num_threads())
+    name = torch.cuda.get_device_name() if compute.device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    device = f"{compute.device} ({name}), {compute.dtype(config.width)}"
+    print(f"Preset {options.model}: {config.sets} sets of {options.set_size} x {config.pairs} pairs, on {device}")
 
-    torch.set_num_threads(machine.threads or torch.get_num_threads())
-    device = compute.device
-    name = (
-        torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device}, {torch.get_num_threads()} threads"
-    )
-    name += f", {compute.dtype(config.width)}"
-    print(f"Preset {args.model}: {config.sets} sets of {args.set_size} x {config.pairs} pairs, on {name}", flush=True)
-    figures = count(config, machine, args.set_size)
-    if not args.count_only:
-        figures |= time_sampling(config, compute, args.seconds)
-    if not args.count_only and not args.sampling_only:
-        figures |= time_training(config, machine, compute, args.set_size, args.seconds, args.busy)
+    figures = count(config, options.set_size)
+    if not options.count_only:
+        model = make_model(VICIS, config).to(compute.device)
+        if not options.sampling_only:
+            figures |= time_training(model, random_frozen(config, compute), options, 1e9 * figures["gflop_a_step"])
+        figures["seconds_to_sample_a_latent"] = time_sampling(model, config, compute, options.seconds)
     for key, value in figures.items():
-        print(f"  {key.replace('_', ' '):40}{value:12.4g}")
-    if args.json:
-        save_json({"model": args.model, "device": name, **figures}, args.json)
+        print(f"  {key.replace('_', ' '):30}{value:12.4g}")
+    if options.json:
+        write_json(options.json, {"model": options.model, "device": device, **figures}, "score")
 
 
 if __name__ == "__main__":

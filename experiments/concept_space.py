@@ -13,18 +13,13 @@ from matplotlib.figure import Figure
 from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from experiments.study import Study, principal_axes, save_figure, study_flags
-from nanovicis.datasets import Source
-from nanovicis.flags import made_of
-from nanovicis.report import Report
-from nanovicis.runtime import run_script
-from sample import Opening
-from toy.autoencoder import ground
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from experiments.study import Study, StudyOptions, principal_axes, run, save_figure
+from nanovicis.evaluation.report import Report
+from nanovicis.files import UserError
+from nanovicis.networks.toy_vae import ground
 from toy.judge import clean_pictures
 from toy.make_shapes import ATTRIBUTES, LABELS
-
-OUT = "concept_space.png"
 
 
 def neighbour_agreement(points: Tensor, labels: Tensor) -> float:
@@ -43,20 +38,18 @@ def marker(row: int, whole: bool) -> np.ndarray:
     return np.dstack([picture.permute(1, 2, 0).clamp(min=60), torch.where(inked, 255, 12)]).astype(np.uint8)
 
 
-def main() -> None:
-    args = study_flags(__doc__, OUT).parse_args()
-    study = Study(made_of(args, Opening), made_of(args, Source), args.out, OUT)
+def main(options: StudyOptions) -> None:
+    study = Study(options, "concept_space.png")
     if not study.is_toy:
-        raise ValueError(f"{study.ckpt} was trained on photos: give a checkpoint of the toy.")
-    queries = study.images.rows.tolist()
-    labels = [LABELS[row] for row in queries]
-    embedded = study.embed(study.images.features(queries))
+        raise UserError(f"{options.ckpt} was trained on photos: give a checkpoint of the toy.")
+    queries = study.images.rows
+    labels = torch.tensor(LABELS)[queries]
     report = Report("How often a query's nearest neighbour in the concept space shares each attribute, in %")
     columns = math.ceil(len(ATTRIBUTES) / 2)
     figure = Figure((4.5 * columns, 9), layout="constrained")
     for concept, plot in zip(ATTRIBUTES, figure.subplots(2, columns).flat, strict=False):
-        coords = embedded @ study.directions(study.context(concept)).T  # Eq. 1
-        agreement = (neighbour_agreement(coords, column) for column in torch.tensor(labels).T)
+        coords = study.embed(queries) @ study.directions(study.context(concept)).T  # Eq. 1
+        agreement = (neighbour_agreement(coords, column) for column in labels.T)
         report.rows[f"{concept} context"] = dict(zip(ATTRIBUTES, agreement, strict=True))
         flat = (coords @ principal_axes(coords, 2).T).numpy()
         plot.set(title=f"a {concept} context", facecolor="black", xticks=[], yticks=[], xmargin=0.1, ymargin=0.1)
@@ -69,4 +62,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run_script(main)
+    run(main, StudyOptions, __doc__)

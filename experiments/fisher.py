@@ -4,6 +4,8 @@ python experiments/fisher.py --ckpt runs/toy/ckpt.pt
 """
 
 import sys
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,15 +13,12 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from experiments.study import Study, averaged, principal_axes, save_figure, study_flags
-from nanovicis.datasets import Source
-from nanovicis.flags import at_least, made_of
-from nanovicis.report import Report
-from nanovicis.runtime import run_script
-from sample import Opening
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from experiments.study import Study, StudyOptions, averaged, principal_axes, run, save_figure
+from model import setting
+from nanovicis.evaluation.report import Report
+from nanovicis.files import UserError
 
-OUT = "fisher.png"
 OUR_SIZES = [2, 3, 5, 7]
 THEIR_SIZES = [*OUR_SIZES, 10, 20, 30, 50, 70]
 
@@ -46,27 +45,30 @@ def discriminant_axes(points: Tensor, labels: Tensor, count: int) -> Tensor:
     return F.normalize(axes[: min(count, len(labels.unique()) - 1)], dim=1)
 
 
-def main() -> None:
-    parser = study_flags(__doc__, OUT)
-    parser.add_argument("--episodes", type=at_least(2), default=200, help="sets for each size, over random concepts")
-    args = parser.parse_args()
-    study = Study(made_of(args, Opening), made_of(args, Source), args.out, OUT)
-    ratios: dict[str, dict[int, list[float]]] = {"VICIS": {}, "PCA": {}, "LDA": {}}
+@dataclass(frozen=True)
+class Options(StudyOptions):
+    episodes: int = setting(200, "sets for each size, over random concepts", least=2)
+
+
+def main(options: Options) -> None:
+    study = Study(options, "fisher.png")
+    rng = study.rng
+    ratios: dict[str, dict[int, list[float]]] = {name: defaultdict(list) for name in ("VICIS", "PCA", "LDA")}
     embedded = torch.zeros(len(study.images.files), study.sampler.config.direction_dim)
-    embedded[study.images.rows.tolist()] = study.embed(study.images.features(study.images.rows))
+    embedded[study.images.rows] = study.embed(study.images.rows)
     count = study.sampler.config.directions
     concepts = [name for name, values in study.values.items() if sum(len(rows) > 2 for rows in values.values()) > 1]
     if not concepts:
-        raise ValueError(f"{study.images.files.root} holds too few held-out photos: give each class three or more.")
-    for concept in study.rng.choices(concepts, k=args.episodes):
+        raise UserError(f"{study.dataset.root} holds too few held-out photos: give each class three or more.")
+    for concept in rng.choices(concepts, k=options.episodes):
         groups = list(study.values[concept].values())
         labels = torch.full((len(embedded),), -1)
         for label, rows in enumerate(groups):
             labels[rows] = label
         for size in THEIR_SIZES:
             # PCA and LDA need examples that vary over the concept, as a photo set does and a toy set does not.
-            study.rng.shuffle(groups)
-            shown = [study.rng.choice(groups[i % len(groups)]) for i in range(size)]
+            rng.shuffle(groups)
+            shown = [rng.choice(groups[i % len(groups)]) for i in range(size)]
             scored = labels >= 0
             scored[shown] = False  # LDA has seen their labels
             if (torch.bincount(labels[scored]) > 1).sum() < 2:  # no spread is left to measure
@@ -78,10 +80,9 @@ def main() -> None:
             if size in OUR_SIZES:
                 axes["VICIS"] = study.directions(study.context(concept, size) if study.table else shown)
             for name, directions in axes.items():
-                ratio = trace_ratio(embedded[scored] @ directions.T, labels[scored])
-                ratios[name].setdefault(size, []).append(ratio)
+                ratios[name][size].append(trace_ratio(embedded[scored] @ directions.T, labels[scored]))
 
-    report = Report(f"Fisher trace ratio on held-out pictures, {args.episodes} sets")
+    report = Report(f"Fisher trace ratio on held-out pictures, {options.episodes} sets")
     figure = Figure((5, 3.5))
     plot = figure.add_subplot(xscale="log", yscale="log", xlabel="pictures in the set", ylabel="Fisher trace ratio")
     for name, by_size in ratios.items():
@@ -90,12 +91,12 @@ def main() -> None:
         plot.errorbar(list(scores), means, errors, marker="o", label=name)
         for size, score in scores.items():
             report.rows.setdefault(f"sets of {size}", {}).update(score)
-    plot.set_xticks(THEIR_SIZES, list(map(str, THEIR_SIZES)))
+    plot.set_xticks(THEIR_SIZES, map(str, THEIR_SIZES))
     plot.minorticks_off()
     plot.legend()
-    save_figure(figure, study.out, bbox_inches="tight")
+    save_figure(figure, study.out)
     study.finish(report)
 
 
 if __name__ == "__main__":
-    run_script(main)
+    run(main, Options, __doc__)

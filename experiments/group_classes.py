@@ -8,71 +8,63 @@ Open the tree first: rename its groups, and move any class that you would sort o
 
 import json
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from nanovicis.cache import Cache
-from nanovicis.datasets import Photos, Source
-from nanovicis.flags import at_least, flags, made_of, path
-from nanovicis.frozen import Frozen, Images
-from nanovicis.hierarchy import TOP
-from nanovicis.machine import Hardware, pick_compute
-from nanovicis.outputs import whole_file
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from data import Source, open_dataset, training_files
+from experiments.study import run
+from model import setting
+from nanovicis.datasets.concept_tree import TOP, Tree
+from nanovicis.datasets.feature_cache import Cache, Images
+from nanovicis.files import UserError, refuse_overwriting, write_output
+from nanovicis.hardware import Hardware, pick_compute
+from nanovicis.networks.frozen import Frozen
 from nanovicis.presets import PRESETS
-from nanovicis.runtime import run_script
-from nanovicis.splits import Seen
 
 
 def cluster(means: Tensor, count: int) -> list[list[int]]:
     """Ward's rule: join the two groups whose union adds the least variance, until `count` are left."""
     groups = [[i] for i in range(len(means))]
-    centres = means.clone()
     while len(groups) > count:
+        centres = torch.stack([means[group].mean(0) for group in groups])
         sizes = torch.tensor([len(group) for group in groups])
         costs = torch.cdist(centres, centres) ** 2 / (1 / sizes + 1 / sizes[:, None])
         first, second = sorted(divmod(int(costs.fill_diagonal_(torch.inf).argmin()), len(groups)))
         groups[first] += groups.pop(second)
-        centres[first] = means[groups[first]].mean(0)
-        centres = torch.cat([centres[:second], centres[second + 1 :]])
     return groups
 
 
-def main() -> None:
-    parser = flags(__doc__, Hardware)
-    add = parser.add_argument
-    add("--data", type=path, required=True, help="a folder of class folders")
-    add("--out", type=path, default="tree.json", help="the file to write")
-    add("--groups", type=at_least(2), help="how many groups (default: the root of the number of classes)")
-    add("--encoder", default=PRESETS["retrieval"].encoder, help="a DINOv2; preset `retrieval` reuses its features")
-    args = parser.parse_args()
-    if args.out.exists():
-        raise ValueError(f"{args.out} exists: choose another --out.")
-    hardware = made_of(args, Hardware)
-    cache = Cache(hardware.cache)
-    files = Photos(Source(data=args.data), cache, Seen(), {}).training()
-    count = args.groups or max(2, round(len(files.classes) ** 0.5))
+@dataclass(frozen=True)
+class Options(Hardware):
+    data: Path = setting(None, "a folder of class folders")
+    out: Path = setting(Path("tree.json"), "the file to write")
+    groups: int | None = setting(None, "how many groups; by default the root of the number of classes", least=2)
+    encoder: str = setting(PRESETS["retrieval"].encoder, "a DINOv2; preset `retrieval` reuses its features")
+
+
+def main(options: Options) -> None:
+    refuse_overwriting(options.out, "figure")
+    cache = Cache(options.cache)
+    files = training_files(open_dataset(Source("folder", options.data), cache))
+    count = options.groups or max(2, round(len(files.classes) ** 0.5))
     if len(files.classes) <= count:
-        raise ValueError(f"{args.data} has {len(files.classes)} class(es), too few for {count} groups: add classes.")
-    config = replace(PRESETS["retrieval"], encoder=args.encoder, latent_channels=1)
-    images = Images(files, Frozen(config, pick_compute(hardware)), cache)
+        raise UserError(f"{options.data} has {len(files.classes)} class(es), too few for {count} groups: add some.")
+    config = replace(PRESETS["retrieval"], encoder=options.encoder, latent_channels=1)
+    images = Images(files, Frozen(config, pick_compute(options)), cache)
     means = F.normalize(torch.stack([images.features(rows).mean(0) for rows in images.classes.values()]), dim=1)
 
     classes = list(images.classes)
-    tree: dict[str, list[str]] = {TOP: []}
-    for number, group in enumerate(cluster(means, count), 1):
-        members = sorted(classes[i] for i in group)
-        name = f"(group {number})" if len(members) > 1 else members[0]
-        tree[TOP].append(name)
-        tree |= {name: members} if len(members) > 1 else {}
-    with whole_file(args.out) as file:
-        file.write(json.dumps(tree, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
-    print(f"Wrote {args.out}, with {len(classes)} classes in {count} groups. Look it over, and pass it as --hierarchy.")
+    groups = {f"(group {n})": sorted(classes[i] for i in group) for n, group in enumerate(cluster(means, count), 1)}
+    tree = Tree({TOP: list(groups)} | groups).restrict(classes).children  # a lone class needs no group
+    text = json.dumps(tree, indent=2, ensure_ascii=False)
+    write_output(options.out, text.encode(errors="backslashreplace"), "figure")
+    print(f"Wrote {options.out}, with {len(classes)} classes in {count} groups. Check it, and pass it as --hierarchy.")
 
 
 if __name__ == "__main__":
-    run_script(main)
+    run(main, Options, __doc__)

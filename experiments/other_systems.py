@@ -9,85 +9,86 @@ python experiments/other_systems.py score --ckpt runs/tiny/ckpt.pt --folder epis
 
 import json
 import sys
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from eval import eval_flags, open_model, publish, score_results
-from nanovicis.datasets import Photos, Source
-from nanovicis.flags import made_of, path
-from nanovicis.folders import walk
-from nanovicis.images import open_image, read_images, to_pil
-from nanovicis.judges import make_judge
-from nanovicis.outputs import refuse_overwriting, save_picture
-from nanovicis.report import Report
-from nanovicis.runtime import progress, run_script
-from nanovicis.trials import Scoring, Trial, Trials
-from sample import Opening
-
-
-def export(trials: Trials, names: dict[int, str], episodes: list[Trial], folder: Path) -> None:
-    for episode in progress(episodes):
-        (here := folder / names[episode.seed]).mkdir(parents=True, exist_ok=True)
-        pictures = {f"context_{i}": trials.context.files[row] for i, row in enumerate(episode.context)}
-        for name, picture in {**pictures, "query": trials.queries.files[episode.query]}.items():
-            refuse_overwriting(out := here / f"{name}.png")
-            save_picture(open_image(picture), out)  # anew: a file's name or tags could give its class away
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from data import Photos
+from eval import Scoring, TreeBenchmark, Trial, answer, held_out_images, make_judge, open_model, publish, tree_rows
+from experiments.study import run, subcommand
+from model import setting
+from nanovicis.datasets.folders import entries
+from nanovicis.datasets.images import open_image, read_images, save_picture
+from nanovicis.distributed import progress
+from nanovicis.evaluation.report import Report
+from nanovicis.files import UserError, file_errors, refuse_overwriting, write_output
 
 
-def main() -> None:
-    parser = eval_flags(__doc__)
-    parser.add_argument("step", choices=["export", "answer", "score"], help="what to do")
-    parser.add_argument("--folder", type=path, default="episodes", help="holds the episodes and outputs/")
-    args = parser.parse_args()
-    refuse_overwriting(args.json)
-    sampler, dataset, photos = open_model(made_of(args, Opening), made_of(args, Source))
+@dataclass(frozen=True)
+class Options(Scoring):
+    folder: Path = setting(Path("episodes"), "holds the episodes and outputs/")
+
+
+def main(step: str, options: Options) -> None:
+    refuse_overwriting(options.json, "score")
+    sampler, dataset = open_model(vars(options))
     if not isinstance(dataset, Photos):
-        raise ValueError(f"{args.ckpt} is not scored on a tree: pass --ckpt with one that was trained on photos.")
-    trials = Trials(dataset, photos, made_of(args, Scoring))
-    outputs = args.folder / "outputs"
-    manifest = args.folder / "manifest.json"
-    episodes = trials.draw()
-    names = {episode.seed: f"{i:06}" for i, episode in enumerate(episodes)}
+        raise UserError(f"{options.ckpt} is not scored on a tree: pass --ckpt with one that was trained on photos.")
+    images = held_out_images(sampler, dataset)
+    benchmark = TreeBenchmark(dataset, images, options)
+    trials = list(benchmark.draw())
+    ids = {trial.seed: f"{i:06}" for i, trial in enumerate(trials)}
     listing = [
-        {"id": names[e.seed], "concept": e.task[0], "class": e.task[1], "context": e.context, "query": e.query}
-        for e in episodes
+        {"id": ids[seed], "concept": concept, "class": leaf, "context": context, "query": query}
+        for (concept, leaf), context, query, seed in trials
     ]
+    contents = json.dumps(listing, indent=1).encode()
+    manifest, outputs = options.folder / "manifest.json", options.folder / "outputs"
 
-    if args.step == "export" and not manifest.exists():
-        export(trials, names, episodes, args.folder)
+    if step == "export" and not manifest.exists():
+        for trial in progress(trials, "exporting"):
+            folder = options.folder / ids[trial.seed]  # each picture is saved anew: its tags could give its class away
+            for i, row in enumerate(trial.context):
+                save_picture(open_image(benchmark.context.files[row]), folder / f"context_{i}.png")
+            save_picture(open_image(benchmark.queries.files[trial.query]), folder / "query.png")
         outputs.mkdir(exist_ok=True)
-        manifest.write_text(json.dumps(listing, indent=1))
-    if json.loads(manifest.read_bytes()) != listing:
-        raise ValueError(f"{manifest} lists other episodes: give the flags of its export, or another --folder.")
-    at_the_top = (name for folder, found, _ in walk(outputs, ours_too=True) if not folder for name in found)
-    written = {Path(name).stem: outputs / name for name in at_the_top}
+        write_output(manifest, contents, "figure")  # last, so that it marks a whole export
+    with file_errors("read", manifest):
+        if manifest.read_bytes() != contents:
+            raise UserError(f"{manifest} lists other episodes: give the flags of its export, or another --folder.")
+    written = {Path(entry).stem: Path(entry) for entry in entries(outputs) if entry.is_file()}
 
-    def answer(chunk: list[Trial]) -> list[str]:
-        for episode, picture in zip(chunk, to_pil(sampler.frozen.decode(trials.latents(sampler, chunk))), strict=True):
-            save_picture(picture, outputs / f"{names[episode.seed]}.png")
-        return [""] * len(chunk)
+    def generate(some: list[Trial]) -> list[list[str]]:
+        """With the chunks, the noise and the guidance of eval.py. It labels nothing."""
+        tokens = benchmark.context.tokens([trial.context for trial in some])
+        features = benchmark.queries.features([trial.query for trial in some])
+        guidance = sampler.config.eval_guidance if options.guidance is None else options.guidance
+        pictures = sampler.pictures(sampler.latents(tokens, features, 1, guidance, some[0].seed))
+        for trial, picture in zip(some, pictures, strict=True):
+            save_picture(picture, outputs / f"{ids[trial.seed]}.png")
+        return [[""]] * len(some)
 
-    def classify(chunk: list[Trial]) -> list[str]:
+    def classify(some: list[Trial]) -> list[Any]:
         """A missing picture names no class, and so counts as wrong."""
-        files = (written.get(names[episode.seed]) for episode in chunk)
-        return [judge(read_images([file], min(open_image(file).size)))[0] if file else "" for file in files]
+        paths = (written.get(ids[trial.seed]) for trial in some)
+        return [judge.label(read_images([path], min(open_image(path).size))) if path else [""] for path in paths]
 
-    if args.step == "export":
-        print(f"{args.folder} holds {len(episodes)} episodes. The manifest holds the answers: show it to no system.")
-    elif args.step == "answer":
+    if step == "export":
+        print(f"{options.folder} holds {len(trials)} episodes. The manifest holds the answers: show it to no system.")
+    elif step == "answer":
         if written or sampler.frozen.retrieves:
-            raise ValueError(f"`answer` needs {outputs} empty, and a checkpoint that draws, such as preset `tiny`.")
-        trials.play("answering", episodes, answer)
+            raise UserError(f"`answer` needs {outputs} empty, and a checkpoint that draws, such as preset `tiny`.")
+        answer(benchmark, trials, generate, "answering")
     else:
-        judge = make_judge(trials.scoring.judge, trials.tree, photos, dataset)
-        report = Report(f"{trials}; judge: {judge.name}")
-        score_results(report, str(outputs), trials.tree, trials.play("scoring", episodes, classify), groups=True)
-        missing = sum(name not in written for name in names.values())
-        report.notes.append(f"{missing} of {len(episodes)} outputs are missing and count as wrong.")
-        if dataset.seen.doubt:
-            report.notes.append(dataset.seen.doubt)
-        publish(report, args.json)
+        judge = make_judge(dataset, images, options)
+        rows = tree_rows(str(outputs), benchmark.tree, answer(benchmark, trials, classify, "scoring"))
+        missing = len(set(ids.values()) - set(written))
+        notes = [f"{missing} of {len(trials)} outputs are missing and count as wrong.", *dataset.seen.doubts()]
+        title = f"{benchmark.title}, sets of {options.set_size}; judge: {judge.name}"
+        publish(Report(title, rows, notes), options.json)
 
 
 if __name__ == "__main__":
-    run_script(main)
+    run(partial(main, subcommand("export", "answer", "score")), Options, __doc__)

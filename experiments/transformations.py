@@ -7,32 +7,43 @@ It takes the flags of train.py. docs/experiments.md shows the folder layouts.
 """
 
 import random
+import re
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from experiments.edits import PairFolders, make_edits
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from data import Dataset, Episode, Toy
+from eval import Scoring, held_out_images
 from experiments.study import averaged
 from model import VICIS
-from nanovicis.datasets import Dataset
-from nanovicis.frozen import Images
+from nanovicis.cli import run_script
+from nanovicis.datasets.concept_tree import TOP, Tree
+from nanovicis.datasets.feature_cache import Output
+from nanovicis.datasets.folders import Files, walk
+from nanovicis.datasets.images import Picture, open_image
+from nanovicis.evaluation.report import Report
+from nanovicis.files import UserError
 from nanovicis.presets import Config
-from nanovicis.report import Report
-from nanovicis.run import resolved, training_flags
-from nanovicis.runtime import run_script
-from nanovicis.trials import Scoring
 from sample import Sampler
-from toy.dataset import Toy
-from toy.judge import judge
-from toy.make_shapes import LABELS
-from train import MEMORY_ADVICE, Parts, train
+from toy.judge import HELD_OUT, judge
+from toy.make_shapes import ATTRIBUTES, LABELS, values_of
+from train import MEMORY_ADVICE, Parts, train, training_flags
 
 TOY = {"directions": 16, "direction_dim": 32, "max_set_size": 4, "steps": 2000}  # the whole query must pass Eq. 1
+Pairs = dict[str, list[tuple[int, int]]]  # edit -> the rows of each (before, after)
+SIDES = "before", "after"
+
+
+# The model.
 
 
 class PairEmbedding(nn.Module):
@@ -56,37 +67,156 @@ class Transformations(VICIS):
         self.set_learner.embed = PairEmbedding(self.set_learner.get_submodule("embed"), config)
 
 
-def score_edits(sampler: Sampler, dataset: Dataset, images: Images, scoring: Scoring) -> Report:
+# The episodes: edits drawn on the toy, or a user's folders of before/after pairs.
+
+
+@dataclass
+class Edits:
+    pairs: Pairs  # for the context
+    asked: Pairs  # for queries and their targets
+
+    def episode(self, rng: random.Random, edit: str, size: int, pairs: int) -> Episode:
+        """The context is before, after, before, after, ... It does not show the pairs that are asked for."""
+        drawn = rng.sample(self.pairs[edit], min(size + pairs, len(self.pairs[edit])))
+        shown = drawn[:-1][:size]
+        asked = drawn[len(shown) :] if self.asked is self.pairs else rng.choices(self.asked[edit], k=pairs)
+        queries, targets = np.resize(asked, (pairs, 2)).T.tolist()  # too few pairs repeat
+        return Episode(edit, np.resize(shown, 2 * size).tolist(), queries, targets)
+
+    def draw(self, rng: random.Random, size: int, pairs: int) -> Episode:
+        return self.episode(rng, rng.choice(list(self.pairs)), size, pairs)
+
+    def showcase(self, rng: random.Random, size: int) -> list[tuple[Any, list[int], int]]:
+        episodes = [self.draw(rng, 2, 1) for _ in range(6)]
+        return [(edit, context, query) for edit, context, (query,), _ in episodes]
+
+
+def changes(old: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The value that each edit gives a toy picture. A move off the grid is absent."""
+    row, column = divmod(old["position"], 3)
+    moves = {"up": (row - 1, column), "down": (row + 1, column), "left": (row, column - 1), "right": (row, column + 1)}
+    return {
+        **{f"recolour {name}": {"colour": name} for name in ATTRIBUTES["colour"]},
+        **{f"reshape {name}": {"shape": name} for name in ATTRIBUTES["shape"]},
+        **{f"move {way}": {"position": 3 * y + x} for way, (y, x) in moves.items() if {y, x} <= {0, 1, 2}},
+        "grow": {"size": old["size"] + 2},
+        "shrink": {"size": old["size"] - 2},
+    }
+
+
+class ToyEdits(Toy):
+    def episodes(self, files: Files, hold_out: str = "") -> Edits:
+        """Training never sees a held-out picture, on either side of a pair. Only a query may be one."""
+        pictures = list(map(values_of, LABELS))
+        rows = {str(values): row for row, values in enumerate(pictures)}
+        training: Pairs = defaultdict(list)
+        held_out: Pairs = defaultdict(list)
+        for before, values in enumerate(pictures):
+            for edit, change in changes(values).items():
+                after = rows.get(str(values | change), before)  # there may be no such size
+                if after != before and HELD_OUT[before]:
+                    held_out[edit].append((before, after))
+                elif after != before and not HELD_OUT[after]:
+                    training[edit].append((before, after))
+        return Edits(training, held_out if HELD_OUT[files.rows()[0]] else training)
+
+
+class PairFiles(Files):
+    """Rows 2 i and 2 i + 1 are a pair, and each folder is an edit.
+
+    A folder holds <n>_before and <n>_after files; or, as Relation252k does, a labels.json and pictures whose
+    left half is the before and whose right half is the after.
+    """
+
+    def __init__(self, root: Path):
+        pairs: dict[str, dict[str, str]] = defaultdict(dict)  # by name, the file of each side
+        for path in walk(root):
+            if (root / path).with_name("labels.json").exists():
+                pairs[path] = dict.fromkeys(SIDES, path)
+            elif match := re.fullmatch(r"(.*)_(before|after)\.\w+", path, re.I):
+                pairs[match[1]][match[2].lower()] = path
+            else:
+                pairs[path]["before"] = path
+        if lone := [path for sides in pairs.values() if len(sides) < 2 for path in sides.values()]:
+            raise UserError(f"{root / lone[0]} has no partner: name pairs <n>_before and <n>_after.")
+        paths = [sides[side] for sides in pairs.values() for side in SIDES]
+        super().__init__(root, [(path, path.rpartition("/")[0]) for path in paths])
+        self.parts[:] = [n if sides["before"] == sides["after"] else 0 for sides in pairs.values() for n in (1, 2)]
+        self.edits = self.classes  # in full, whichever rows a part of the files keeps
+        self.readable = self.rows()
+
+    def needed(self) -> np.ndarray:
+        return self.readable
+
+    def crop(self, row: int, picture: Image.Image) -> Image.Image:
+        half = picture.width // 2
+        return picture.crop((row % 2 * half, 0, (row % 2 + 1) * half, picture.height)) if self.parts[row] else picture
+
+    def __getitem__(self, row: int) -> Picture:
+        return self.crop(row, open_image(self.path(row))) if self.parts[row] else self.path(row)
+
+
+class PairFolders(Dataset):
+    preset = "tiny"
+
+    def listing(self, split: str) -> Files:
+        if split == "val":
+            raise UserError("Every pair of a folder of edits is trained on.")
+        return PairFiles(self.root)
+
+    def read(self, split: str, outputs: Sequence[Output] = ()) -> Files:
+        """Edits may share a picture, which a new run's split would refuse as of two classes: it sees each once."""
+        files: Any = super().read(split, outputs)
+        files.readable = files.rows()
+        return files if self.known else files.keeping(np.unique(files.digests, return_index=True)[1])
+
+    def episodes(self, files: Any, hold_out: str = "") -> Edits:
+        """Of the pairs whose two pictures are both among the files, for the edits that have two such."""
+        is_kept = np.isin(files.digests, files.digests[files.rows()])
+        pairs: Pairs = {}
+        for edit, rows in files.edits.items():
+            whole = [(row, row + 1) for row in rows[::2].tolist() if is_kept[row] and is_kept[row + 1]]
+            if len(whole) > 1:
+                pairs[edit] = whole
+        if len(pairs) < 2:
+            raise UserError(f"{self.root} shows too little: give two or more edits, with two or more pairs of each.")
+        return Edits(pairs, pairs)
+
+    def concepts(self, files: Files) -> Tree:
+        return Tree({TOP: list(self.episodes(files).pairs)})
+
+
+# The score.
+
+
+def score_edits(sampler: Sampler, dataset: Dataset, scoring: Scoring) -> Report:
     """On the toy, a result is right if all of its attributes are those of the edited query."""
-    edits = make_edits(dataset, images.files)
+    images = held_out_images(sampler, dataset)
+    edits = dataset.episodes(images.files)
     rng = random.Random(scoring.seed)
     size = min(3, sampler.config.max_set_size)
-    scores: dict[str, list[float]] = {}
-
-    def accuracies(shown: Sequence[str], pairs: Sequence[tuple[int, int]]) -> list[float]:
-        tokens = images.tokens([edits.context(name, rng, size, 1)[0] for name in shown])
-        latents = sampler.latents(tokens, images.features([before for before, _ in pairs]), 4, None, 0)
-        found = judge(sampler.frozen.decode(latents)).reshape(len(pairs), 4, -1)
-        return [100 * float((f == LABELS[after]).all(1).mean()) for f, (_, after) in zip(found, pairs, strict=True)]
-
-    for name, held_out in edits.asked.items():
-        pairs = rng.sample(held_out, 50)
-        right = accuracies([name] * 50, pairs)
-        wrong = accuracies(rng.choices([other for other in edits.pairs if other != name], k=50), pairs)
-        for row, values in ("all edits", right), ("wrong context", wrong), (f"  {name.split()[0]}", right):
-            scores.setdefault(row, []).extend(values)
+    scores = defaultdict(list)
+    for edit, held_out in edits.asked.items():
+        queries, targets = zip(*rng.sample(held_out, 50), strict=True)
+        others = rng.choices([other for other in edits.pairs if other != edit], k=50)
+        for row, shown in ("all edits", [edit] * 50), ("wrong context", others):
+            tokens = images.tokens([edits.episode(rng, name, size, 1).context for name in shown])
+            found = judge(sampler.frozen.decode(sampler.latents(tokens, images.features(queries), 4, None, 0)))
+            right = (found.reshape(50, 4, -1) == np.array(LABELS)[targets, None]).all(2)
+            scores[row].extend(100 * right.mean(1))
+        scores[f"  {edit.split()[0]}"] += scores["all edits"][-50:]  # by kind of edit
     title = f"{len(edits.pairs)} edits x 50 held-out queries x 4 samples, {size} pairs of context"
     return Report(title, {row: averaged("accuracy", values) for row, values in scores.items()})
 
 
 def main() -> None:
-    flags: dict[str, Any] = {"out": Path("runs/transformations")} | vars(training_flags(__doc__).parse_args())
-    if flags.get("dataset", "toy") == "toy" and not ("init" in flags or (flags["out"] / "ckpt.pt").exists()):
+    flags: dict[str, Any] = {"out": Path("runs/transformations")} | training_flags(__doc__)
+    if flags.get("model") == "retrieval" or flags.get("autoencoder") == "pca" or flags.get("hold_out"):
+        raise UserError("An edit is drawn, and none is held out: pass --model tiny, B or L, and no --hold-out.")
+    has_checkpoint = "init" in flags or (flags["out"].expanduser() / "ckpt.pt").exists()
+    if flags.get("dataset", "toy") == "toy" and not has_checkpoint:
         flags = TOY | flags
-    with resolved(flags, "Transformations", {"toy": Toy, "folder": PairFolders}) as run:
-        if run.frozen.retrieves or run.config.hold_out:
-            raise ValueError("An edit is drawn, and none is held out: pass --model tiny, B or L, and no --hold-out.")
-        train(run, Parts(model=Transformations, episodes=make_edits, score=score_edits))
+    train(Parts(Transformations, {"toy": ToyEdits, "folder": PairFolders}, evaluate=score_edits), **flags)
 
 
 if __name__ == "__main__":

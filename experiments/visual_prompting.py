@@ -16,25 +16,20 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from data import DATASETS, Batches
-from eval import eval_flags, open_model, publish, score
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from data import Batches
+from eval import main as score
+from experiments.study import subcommand
 from model import Adapter, Batch, Block, SiT, flow_loss
-from nanovicis.datasets import Source
-from nanovicis.flags import made_of
-from nanovicis.outputs import refuse_overwriting
+from nanovicis.cli import run_script
 from nanovicis.presets import Config
-from nanovicis.run import resolved, training_flags
-from nanovicis.runtime import run_script
-from nanovicis.trials import Scoring
-from sample import Opening
-from train import MEMORY_ADVICE, Parts, train
+from train import MEMORY_ADVICE, Parts, train, training_flags
 
 CELLS = 4  # of context
 
 
 class GridSiT(SiT):
-    """Only time steers it. Its condition is more tokens, which follow the latent's own."""
+    """Only the time modulates it. Its condition is more tokens, which follow the latent's own."""
 
     def __init__(self, config: Config):
         super().__init__(config)
@@ -63,10 +58,10 @@ class VisualPrompting(nn.Module):
         examples = (self.embed(context) + self.cells[:CELLS]).flatten(1, 2)[:, None].repeat(1, query.shape[1], 1, 1)
         return torch.cat([examples, self.embed(query)[:, :, None] + self.cells[CELLS]], dim=2)
 
-    def loss(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
         grid = self.instantiate(batch["context"], batch["query"]) * batch["keep"][..., None, None]
         pairs = (x.flatten(0, 1) for x in (batch["target"], batch["noise"], batch["t"], grid))
-        return flow_loss(self.generator, *pairs)
+        return {"loss": flow_loss(self.generator, *pairs)}
 
 
 class Grids(Batches):
@@ -75,19 +70,11 @@ class Grids(Batches):
 
 
 def main() -> None:
-    step = sys.argv.pop(1) if len(sys.argv) > 1 else None
-    if step == "train":
-        flags = {"out": Path("runs/prompting")} | vars(training_flags(__doc__).parse_args())
-        with resolved(flags, "VisualPrompting", DATASETS) as run:
-            train(run, Parts(model=VisualPrompting, batches=Grids))
-    elif step == "eval":
-        args = eval_flags(__doc__).parse_args()
-        refuse_overwriting(args.json)
-        opened = open_model(made_of(args, Opening), made_of(args, Source), VisualPrompting)
-        publish(score(*opened, made_of(args, Scoring)), args.json)
+    if subcommand("train", "eval") == "train":
+        flags = {"out": "runs/prompting"} | training_flags(__doc__)
+        train(Parts(model=VisualPrompting, batches=Grids), **flags)
     else:
-        print(__doc__)
-        sys.exit(0 if step in ("-h", "--help") else 2)
+        score(VisualPrompting)
 
 
 if __name__ == "__main__":

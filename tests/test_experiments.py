@@ -7,31 +7,28 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CLASSES, CPU, nearest_class, refusal, script, write_photos
+from helpers import CLASSES, CPU, nearest_class, read_image, refusal, script, weights, write_pairs, write_photos
 from PIL import Image
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
-from experiments import bench, concept_space, edits, few_shot, fisher, generalise, interpolate, timing, two_objects
+from experiments import bench, concept_space, few_shot, fisher, generalise, interpolate, ranking, two_objects
 from experiments.study import Study, principal_axes
-from experiments.transformations import Transformations
-from experiments.validation_loss import TIMES, losses
+from experiments.transformations import PairFiles, ToyEdits, Transformations
+from experiments.validation_loss import TIMES, loss_at
 from experiments.visual_prompting import VisualPrompting
-from nanovicis import hierarchy
-from nanovicis.checkpoint import load
-from nanovicis.images import read_image
-from nanovicis.machine import Machine
+from model import VICIS
+from nanovicis.checkpoint import load_checkpoint
+from nanovicis.datasets.concept_tree import TOP
 from nanovicis.presets import PRESETS
 from sample import Sampler
 from test_vicis import SMALL, TREE, random_batch, woken
-from toy.autoencoder import Autoencoder
-from toy.dataset import is_held_out
+from toy.judge import HELD_OUT
 from toy.make_shapes import LABELS
 
 
@@ -62,8 +59,18 @@ def test_interpolation_walks_between_two_means():
 
 
 def test_sketches_are_sorted_under_the_children_of_a_concept():
-    found = generalise.sketches_by_child(TREE, "animal", {"pug": [1], "husky": [2], "eel": [3], "van": [4]})
-    assert found == {"dog": [1, 2], "eel": [3]}
+    write_photos(Path("sketches"), ["pug", "husky", "eel", "van"], count=1)
+    found = generalise.sketches_by_child(TREE, "animal", Path("sketches"))
+    assert {child: [path.parent.name for path in found[child]] for child in found} == {
+        "dog": ["husky", "pug"],
+        "eel": ["eel"],
+    }
+
+
+def test_average_precision_is_taken_at_the_places_of_the_relevant_photos():
+    points, labels = torch.tensor([[0.0], [1], [2], [3], [0.5]]), torch.tensor([0, 0, 1, 0, 1])
+    others = torch.tensor([False, True, True, True, False])
+    assert ranking.average_precision(points, labels, 0, others) == pytest.approx(100 * (1 + 2 / 3) / 2)
 
 
 def test_two_object_outcomes_and_queries():
@@ -76,9 +83,11 @@ def test_two_object_outcomes_and_queries():
 
 def test_the_validation_loss_fixes_the_time_and_drops_no_condition():
     model, batch = woken(), random_batch()
-    expected = model.loss(batch | {"t": torch.full_like(batch["t"], 0.3)}).item()
-    assert losses(model, [batch | {"keep": ~batch["keep"]}], 0.3) == pytest.approx([expected])
-    assert expected != pytest.approx(model.loss(batch).item(), rel=0.01)
+    frozen = SimpleNamespace(config=SMALL, compute=CPU, device=CPU.device, context_tokens=lambda tokens: tokens)
+    expected = model(batch | {"t": torch.full_like(batch["t"], 0.3)})["loss"].item()
+    with torch.no_grad():
+        assert loss_at(0.3, model, frozen, batch | {"keep": ~batch["keep"]}) == pytest.approx(expected)
+    assert expected != pytest.approx(model(batch)["loss"].item(), rel=0.01)
 
 
 def study(name, run, *flags):
@@ -96,10 +105,9 @@ def grids(monkeypatch):
 
 
 def test_the_studies_of_the_toy_find_the_one_attribute_that_a_model_keeps(home, toy_run, monkeypatch, grids):
-    def positions(self, features):
+    def positions(self, rows):
         """A stand-in for a model that has learned position alone."""
-        every = self.images.features(range(len(LABELS)))
-        found = torch.tensor(LABELS)[torch.cdist(features, every).argmin(-1), 2]
+        found = torch.tensor(LABELS)[np.asarray(rows), 2]
         return F.one_hot(found, 64) + 0.01 * torch.randn(*found.shape, 64)
 
     monkeypatch.setattr(Study, "embed", positions)
@@ -109,6 +117,8 @@ def test_the_studies_of_the_toy_find_the_one_attribute_that_a_model_keeps(home, 
         assert row["position"] > 95 > 40 > max(row["shape"], row["size"], row["colour"])
     few_shot = study("few_shot", toy_run, *flags, "--episodes", 200)
     assert few_shot["VICIS"]["accuracy"] == pytest.approx(100 / 4 + 20 * 3 / 4, abs=8)
+    ranked = study("ranking", toy_run, *flags, "--episodes", 20)
+    assert ranked["position"]["rank"] > 95 > 40 > ranked["colour"]["rank"]
     study("generalise", toy_run, *flags)
     names = {title: [Path(str(path)).stem.split("-") for path in context] for title, context, _, _ in grids[0]}
     assert [len(set(values)) == 1 for values in zip(*names["narrow: shape + colour"], strict=True)] == [1, 0, 0, 1]
@@ -120,7 +130,7 @@ def test_the_studies_of_a_model_that_has_learned(learned_run, monkeypatch, grids
     by_time = study("validation_loss", learned_run)
     assert by_time["mean"]["loss"] == pytest.approx(np.mean([by_time[f"t = {t}"]["loss"] for t in TIMES]))
     assert by_time["t = 0.1"]["loss"] < 0.4  # a model that gives zero has 0.55
-    study("generalise", learned_run, "--broad", hierarchy.TOP, "--narrow", "animal/dog", "--outside", "vehicle")
+    study("generalise", learned_run, "--broad", TOP, "--narrow", "animal/dog", "--outside", "vehicle")
     _, _, query, narrow = grids[0][1]
     assert sum(nearest_class(picture) == nearest_class(Image.open(query)) for picture in narrow) >= 7
     study("interpolate", learned_run, "--concept", "vehicle")
@@ -130,7 +140,7 @@ def test_the_studies_of_a_model_that_has_learned(learned_run, monkeypatch, grids
     assert "is no concept" in refusal("experiments/interpolate.py", "--ckpt", learned_run / "ckpt.pt", "--concept", "x")
     for seed in range(5):  # with no names given
         study("generalise", learned_run, "--seed", seed, "--flow-steps", 1)
-        assert [title for title, *_ in grids[-1]] == [hierarchy.TOP, "animal/dog", "animal/dog, query outside"]
+        assert [title for title, *_ in grids[-1]] == [TOP, "animal/dog", "animal/dog, query outside"]
         assert not any(query in context for _, context, query, _ in grids[-1])
 
 
@@ -138,8 +148,8 @@ def test_the_ends_of_an_interpolation_name_their_concept(home, toy_run):
     study("interpolate", toy_run, "--cache", home / "cache", "--ends", "red", "blue")
     assert json.loads((toy_run / "interpolation.json").read_text())["title"] == "colour, from red to blue"
     values = {"shoes": {"shoes/boot": [], "shoes/clog": []}, "size": {"0": [], "1": [], "2": []}}
-    assert interpolate.find_ends(values, None, ["clog", "boot"]) == ["shoes", "shoes/clog", "shoes/boot"]
-    assert interpolate.find_ends(values, None, None) == ["size", "0", "2"]
+    assert interpolate.find_ends(values, "", ["clog", "boot"]) == ["shoes", "shoes/clog", "shoes/boot"]
+    assert interpolate.find_ends(values, "", []) == ["size", "0", "2"]
 
 
 def test_runs_are_compared_over_their_seeds(tiny, capsys):
@@ -152,8 +162,19 @@ def test_runs_are_compared_over_their_seeds(tiny, capsys):
     assert f"{(low + high) / 2:.1f} ({low:.1f} to {high:.1f})" in output
 
 
+def test_the_machine_and_a_setting_that_an_older_run_lacks_split_no_idea(tiny, capsys):
+    script("train.py", *tiny, "--out", "a-0")
+    script("train.py", *tiny, "--out", "a-1", "--micro-sets", 2, "--recompute", "--no-use-gpu", "--threads", 1)
+    about = json.loads(Path("a-0/config.json").read_text())
+    del about["settings"]["sample_past_clamp"]
+    Path("a-0/config.json").write_text(json.dumps(about))
+    script("experiments/compare.py", "a-0", "a-1")
+    assert re.search(r"^ +a\nruns +2$", capsys.readouterr().out, re.M)
+    assert "Cannot read the run a-2" in refusal("experiments/compare.py", "a-0", "a-2")
+
+
 def test_generalise_counts_what_retrieval_finds(retrieval_run, capsys):
-    study("generalise", retrieval_run, "--broad", hierarchy.TOP, "--narrow", "vehicle", "--outside", "animal")
+    study("generalise", retrieval_run, "--broad", TOP, "--narrow", "vehicle", "--outside", "animal")
     line = re.search(r"^vehicle: 100 retrieved photos of \d classes: (.*)", capsys.readouterr().out, re.M)[1]
     counts = {name: int(count) for name, count in re.findall(r"(\w[^,]*) (\d+)", line)}
     assert (
@@ -175,8 +196,8 @@ def test_a_flat_folder_is_grouped_by_its_looks_and_then_trains(home, common, mon
     data = write_photos(Path("flat"), ["cherry", "plum", "tomato", "violet"])
     script("experiments/group_classes.py", "--data", data, "--encoder", home / "dino")
     script("train.py", *common, "--latent-channels", 8, "--data", data, "--hierarchy", "tree.json")
-    tree = load("runs/folder/ckpt.pt").concepts
-    assert [tree[group] for group in tree[hierarchy.TOP]] == [["cherry", "tomato"], ["plum", "violet"]]
+    tree = load_checkpoint("runs/folder/ckpt.pt")["tree"]
+    assert [tree[group] for group in tree[TOP]] == [["cherry", "tomato"], ["plum", "violet"]]
 
 
 def test_flops_are_counted_as_by_hand():
@@ -186,34 +207,31 @@ def test_flops_are_counted_as_by_hand():
         return depth * tokens * (24 * 1024**2 + 4 * tokens * 1024)
 
     expected = 2 * blocks(261, 24) + 3 * (blocks(tokens, 2) + blocks(256, 2))
-    assert bench.counted_flops(config, 2) == pytest.approx(expected, rel=0.02)
+    assert 1e9 * bench.count(config, 2)["gflop_a_step"] == pytest.approx(expected, rel=0.02)
 
 
 def test_the_benchmark_gives_each_variant_its_own_time(monkeypatch):
-    def seconds(work, *_):
+    def seconds(work, _):
         """In place of a clock: how many pictures the frozen networks read, plus one."""
-        with mock.patch.object(Autoencoder, "posterior", autospec=True, side_effect=Autoencoder.posterior) as spy:
+        with mock.patch.object(frozen.encoder, "posterior", wraps=frozen.encoder.posterior) as spy:
             work()
-        return 1 + sum(len(call.args[1]) for call in spy.call_args_list)
+        return 0, 1 + sum(len(call.args[0]) for call in spy.call_args_list)
 
     monkeypatch.setattr(bench, "seconds", seconds)
-    figures = bench.time_training(replace(PRESETS["toy"], sets=2, pairs=3), Machine(), CPU, 4, 1)
-    assert (figures["seconds_ours"], figures["seconds_cached"], figures["speedup"]) == (1, 1, 1 + 2 * (4 + 3 + 3))
+    frozen = bench.random_frozen(replace(PRESETS["toy"], sets=2, pairs=3), CPU)
+    figures = bench.time_training(VICIS(frozen.config), frozen, bench.Options(set_size=4), flops=1)
+    assert (figures["seconds_ours"], figures["seconds_plain"]) == (1, 1 + 2 * (4 + 3 + 3))
 
 
-def test_the_benchmark_sets_sampling_against_a_product_on_the_same_machine(monkeypatch):
-    def seconds(work, *_):
-        """A machine that does 1 GFLOP a second in its first turn, 2 in the next, and so on."""
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            work()
-        flops.append(counter.get_total_flops())
-        return flops[-1] / 1e9 / ((len(flops) + 1) // 2)
+def test_the_benchmark_runs_only_what_is_asked_for():
+    def figures(*flags):
+        script("experiments/bench.py", "--model", "toy", "--sets", 2, "--seconds", 0.01, "--json", "out.json", *flags)
+        return {key for key, x in json.loads(Path("out.json").read_text()).items() if isinstance(x, float) and x > 0}
 
-    flops = []
-    monkeypatch.setattr(timing, "seconds", seconds)
-    figures = bench.time_sampling(SMALL, CPU, 1)
-    assert (figures["median_product_gflops"], figures["sampling_share_of_that_rate"]) == pytest.approx((5, 1))
-    assert figures["seconds_to_sample_a_latent"] == pytest.approx(SMALL.flow_steps * flops[0] / 5e9)
+    counted = figures("--count-only")
+    assert counted == {"million_parameters", "gflop_a_step", "estimated_gpu_gb"}
+    assert figures("--sampling-only") - counted == {"seconds_to_sample_a_latent"}
+    assert figures() > {f"{x}_{way}" for x in ("seconds", "utilisation", "peak_memory_gb") for way in ("ours", "plain")}
 
 
 def test_visual_prompting_builds_at_the_papers_size_and_reads_every_cell():
@@ -224,7 +242,7 @@ def test_visual_prompting_builds_at_the_papers_size_and_reads_every_cell():
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     batch["context"].requires_grad_()
-    model.loss(batch).backward()
+    model(batch)["loss"].backward()
     assert batch["context"].grad.abs().sum((0, 2, 3)).bool().tolist() == [True] * 4 + [False]
     assert all(parameter.grad.any() for parameter in model.parameters())
 
@@ -237,14 +255,25 @@ def test_visual_prompting_uses_the_same_loop_and_evaluation(tiny, capsys):
 
 
 def test_drawn_edits_do_what_they_say_and_keep_held_out_pictures_out():
-    after = edits.edited((0, 5, 3, 0))
+    drawn = ToyEdits.episodes(None, SimpleNamespace(rows=lambda: np.flatnonzero(HELD_OUT)))
+    row = LABELS.index((0, 5, 3, 0))
+    after = {edit: LABELS[b] for edit in drawn.pairs for a, b in drawn.pairs[edit] + drawn.asked[edit] if a == row}
     assert (after["move up"], after["shrink"], after["recolour green"]) == ((0, 5, 0, 0), (0, 3, 3, 0), (0, 5, 3, 3))
     assert not {"move left", "grow", "recolour red"} & set(after)
-    drawn = edits.Edits(training_pairs := edits.drawn_pairs(held_out=False), training_pairs)
-    assert not any(is_held_out(LABELS[row]) for pairs in drawn.pairs.values() for pair in pairs for row in pair)
-    context, asked = drawn.context("grow", random.Random(0), 3, 4)
-    pairs = [*zip(context[::2], context[1::2], strict=True), *asked]
+    assert not any(HELD_OUT[row] for pairs in drawn.pairs.values() for pair in pairs for row in pair)
+    _, context, queries, targets = drawn.episode(random.Random(0), "grow", 3, 4)
+    pairs = [*zip(context[::2], context[1::2], strict=True), *zip(queries, targets, strict=True)]
     assert [LABELS[b][1] - LABELS[a][1] for a, b in pairs] == [2] * 7
+    assert HELD_OUT[queries].all()
+
+
+def test_edits_of_the_toy_train_and_are_scored(toy, monkeypatch):
+    monkeypatch.setattr("toy.judge.judge", lambda pictures: np.zeros((len(pictures), 4), int))  # one picture of 3,150
+    monkeypatch.setattr("nanovicis.networks.frozen.Frozen.decode", lambda _, x: torch.zeros(len(x), 3, 36, 36).byte())
+    script("experiments/transformations.py", *toy, "--final-score")
+    rows = json.loads(Path("runs/transformations/scores.json").read_text())["rows"]
+    assert set(map(str.strip, rows)) == {"all edits", "wrong context", "recolour", "reshape", "move", "grow", "shrink"}
+    assert rows["all edits"] == rows["wrong context"] and rows["all edits"]["accuracy"] < 2
 
 
 def test_the_pair_embedding_tells_before_from_after():
@@ -262,23 +291,55 @@ def test_both_layouts_of_pairs_give_the_same_pictures_and_train(tiny):
         joined.save(f"edits/task/group/{n}.png")
         joined.crop((0, 0, 10, 10)).save(f"edits/apart/{n}_before.png")
         joined.crop((10, 0, 20, 10)).save(f"edits/apart/{n}_AFTER.png")
-    colours = [read_image(picture, 8)[:, 4, 4].tolist() for picture in edits.PairFiles(Path("edits"))]
+    colours = [read_image(picture, 8)[:, 4, 4].tolist() for picture in PairFiles(Path("edits"))]
     assert colours == [[255, 0, 0], [0, 0, 255]] * 6
     script("experiments/transformations.py", *tiny, "--data", "edits")
-    assert load("runs/transformations/ckpt.pt", "Transformations").concepts == {hierarchy.TOP: ["apart", "task/group"]}
+    assert load_checkpoint("runs/transformations/ckpt.pt", None)["tree"] == {TOP: ["apart", "task/group"]}
     Path("edits/apart/0_before.png").unlink()
     assert "0_AFTER.png has no partner" in refusal(
         "experiments/transformations.py", *tiny, "--data", "edits", "--out", "b"
     )
 
 
+def test_edits_may_share_their_pictures_and_resume_on_the_pairs_that_they_began_with(tiny, capsys):
+    rng = np.random.RandomState(0)
+    befores = rng.randint(256, size=(12, 8, 8, 3), dtype=np.uint8)
+    for folder in "edits/apart", "edits/flipped", "edits/joined":
+        Path(folder).mkdir(parents=True)
+    Path("edits/joined/labels.json").write_text("[]")
+    for n, before in enumerate(befores):
+        Image.fromarray(np.hstack([before, before // 2])).save(f"edits/joined/{n}.png")
+        for edit, after in ("apart", 255 - before), ("flipped", before[::-1]):
+            Image.fromarray(before).save(f"edits/{edit}/{n}_before.png")
+            Image.fromarray(after).save(f"edits/{edit}/{n}_after.png")
+    command = ["experiments/transformations.py", *tiny, "--data", "edits", "--lr-decay", 0]
+    script(*command, "--out", "whole")
+    script(*command, "--out", "parts", "--steps", 3)
+    script(*command, "--out", "parts", "--steps", 4, "--resume")
+    assert not re.search("has changed|same bytes|Leaving out", capsys.readouterr().out)
+    write_pairs(Path("edits"))
+    script(*command, "--out", "parts", "--resume")
+    torch.testing.assert_close(weights("parts"), weights("whole"), rtol=0, atol=0)
+
+
 def test_exported_episodes_score_as_eval_does_and_missing_outputs_count(learned_run, capsys):
     def figures(name, *flags):
-        script(name, *flags, "--ckpt", learned_run / "ckpt.pt", "--episodes", 2, "--json", "out.json")
+        Path("out.json").unlink(missing_ok=True)
+        script(name, *flags, *common, "--json", "out.json")
         return {key: x for key, x in json.loads(Path("out.json").read_text()).items() if isinstance(x, float)}
 
+    common = ["--ckpt", learned_run / "ckpt.pt", "--episodes", 2]
     ours, other = figures("eval.py"), "experiments/other_systems.py"
-    assert figures(other, "export") and figures(other, "answer")
+    script(other, "export", *common)
+    episodes = json.loads(Path("episodes/manifest.json").read_text())
+    assert len(episodes) == 24 and not any(Path("episodes/outputs").iterdir())
+    for episode in episodes:
+        folder = Path("episodes", episode["id"])
+        assert {path.stem for path in folder.glob("*.png")} == {"query", *(f"context_{i}" for i in range(5))}
+        assert nearest_class(Image.open(folder / "query.png")) == episode["class"]
+    script(other, "answer", *common)
+    assert {path.stem for path in Path("episodes/outputs").glob("*.png")} == {episode["id"] for episode in episodes}
+    assert "lists other episodes" in refusal(other, "score", *common, "--seed", 1)
     assert figures(other, "score") == ours and ours["per_concept"] > 80
     for folder in Path("episodes").glob("0*"):
         shutil.copy(folder / "query.png", f"episodes/outputs/{folder.name}.png")
