@@ -551,9 +551,10 @@ def resumed_files(dataset: Dataset, training: dict[str, Any]) -> Files:
     order = listed.digests.argsort(kind="stable")
     classes: Classes = {}
     moved = 0
-    for label, digests in training["photos"].items():
+    for label, recorded in training["photos"].items():
+        digests = recorded.numpy()
         classes[label] = order[listed.digests.searchsorted(digests, sorter=order).clip(max=len(order) - 1)]
-        if lost := int((listed.digests[classes[label]] != digests.numpy()).sum()):
+        if lost := int((listed.digests[classes[label]] != digests).sum()):
             raise UserError(
                 f"{listed.root} lacks {lost} of the photos of {label} that the resumed run trains on: "
                 "restore them, or go on with --init and another --out."
@@ -565,7 +566,11 @@ def resumed_files(dataset: Dataset, training: dict[str, Any]) -> Files:
     tree = dataset.concepts(files) if dataset.source.hierarchy else None
     if tree and tree.children != Tree(dataset.known).restrict(classes).children:
         raise UserError("--hierarchy differs from the resumed run's: leave it out, or use --init.")
-    new = 0 if training["listed"] is None else len(np.setdiff1d(listed.digests[listed.rows()], training["listed"]))
+    new = (
+        0
+        if training["listed"] is None
+        else len(np.setdiff1d(listed.digests[listed.rows()], training["listed"].numpy()))
+    )
     if new or moved:
         print0(
             f"{dataset.root} has changed, by {new} new photo(s) and {moved} moved to another class. This run trains on "

@@ -36,7 +36,7 @@ from data import (
 from eval import Scoring, evaluate, publish
 from model import VICIS, Batch
 from nanovicis.checkpoint import FORMAT, load_checkpoint, make_model
-from nanovicis.cli import flag, from_flags, parse_flags, run_script
+from nanovicis.cli import from_flags, parse_flags, run_script
 from nanovicis.datasets.concept_tree import Tree
 from nanovicis.datasets.feature_cache import Cache
 from nanovicis.datasets.images import save_picture
@@ -48,7 +48,18 @@ from nanovicis.hardware import Compute, pick_compute, should_compile, wrap_block
 from nanovicis.muon import Muon
 from nanovicis.networks.frozen import Frozen
 from nanovicis.presets import PRESETS, Config, suitable_steps
-from nanovicis.run import Run, attempt, make_room, rest_after, settings, starting_point, stop_signals
+from nanovicis.run import (
+    Run,
+    attempt,
+    frozen_networks,
+    refuse_a_full_disk,
+    rest_after,
+    resume,
+    settings,
+    starting_point,
+    stop_signals,
+    training_compute,
+)
 from nanovicis.training_log import Log
 from sample import Sampler
 from toy.judge import check_autoencoder
@@ -190,46 +201,33 @@ def train(parts: Parts | None = None, **flags: Any) -> Sampler:
         return train_in_folder(run, source, flags, parts or Parts())
 
 
-def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Parts) -> Sampler:
-    # The settings.
-    start = starting_point(run, parts.model.__name__)
-    resumed = start.get("training", {}) if start else {}
-    dataset = open_dataset(source, Cache(run.cache), start, not resumed, parts.datasets)
-    preset = run.model or (start["preset"] if start else dataset.preset)
-    config = settings(flags, preset, start)
-    if config.sets < WORLD_SIZE:
-        raise UserError(f"--sets must be at least the number of ranks, {WORLD_SIZE}.")
-
-    # The device.
-    compute = pick_compute(run, config.use_gpu)
-    if resumed and run.precision == "auto" and resumed["precision"] != "auto":
-        compute = replace(compute, precision=resumed["precision"])
-    device = compute.device
-    print0(f"Preset {preset} on {WORLD_SIZE} x {device.type}, in {str(compute.dtype(config.width)).partition('.')[2]}.")
-    if preset in ("B", "L") and device.type == "cpu" and run.device == "auto" and config.use_gpu:
-        raise UserError(f"Preset {preset} needs a GPU, and torch sees none: check the driver, or pass --device cpu.")
-    torch.set_num_threads(config.threads or torch.get_num_threads())
-
-    # The data. A hopeless folder is refused before anything is downloaded or cached.
+def planned_steps(dataset: Dataset, config: Config, preset: str, resumes: bool) -> int:
+    """The preset's steps for this dataset. Counting its photos refuses a hopeless one before anything is cached."""
     photos = len(dataset.seen.digests)
-    if not resumed:
+    if not resumes:
         usable = dataset.trainable(dataset.listed("train") or dataset.read("train"), config.hold_out)
         photos = len(usable.rows())
         if isinstance(concepts := dataset.concepts(usable), Tree):
             print0(concepts.outline())
-    usual_steps = round(dataset.steps_factor * (PRESETS.get(preset, config).steps or suitable_steps(photos)))
-    config = replace(
-        config, steps=(config.steps if start or "steps" in flags else usual_steps) or suitable_steps(photos)
-    )
-    first_step = len(resumed["losses"]["loss"]) if resumed else 0
-    if config.steps < first_step:
-        raise UserError(f"{run.out} is already at step {first_step}: raise --steps.")
-    torch.manual_seed(0)  # a network that is fitted first is the same for every --seed, as a published one is
-    frozen = Frozen(config, compute, start)
-    config = frozen.config
-    for name in "encoder_size", "latent_channels":
-        if flags.get(name, getattr(config, name)) != getattr(config, name):
-            raise UserError(f"These frozen networks need {flag(name)} {getattr(config, name)}: leave the flag out.")
+    return round(dataset.steps_factor * (PRESETS.get(preset, config).steps or suitable_steps(photos)))
+
+
+def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Parts) -> Sampler:
+    # The settings, and the device.
+    start = starting_point(run, parts.model.__name__)  # the checkpoint to resume or to fine-tune, if any
+    resumed = start.get("training", {}) if start else {}
+    dataset = open_dataset(source, Cache(run.cache), start, not resumed, parts.datasets)
+    preset = run.model or (start["preset"] if start else dataset.preset)
+    config = settings(flags, preset, start)
+    compute = training_compute(run, preset, config, resumed.get("precision", "auto"))
+    device = compute.device
+
+    # The data.
+    usual_steps = planned_steps(dataset, config, preset, bool(resumed))
+    if not config.steps or not (start or "steps" in flags):
+        config = replace(config, steps=usual_steps)
+    frozen = frozen_networks(flags, config, compute, start)
+    config = frozen.config  # with the sizes that those networks state
     batches, held_out = load_data(dataset, frozen, start, parts.batches)
 
     # The model.
@@ -244,14 +242,11 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
     # All that changes as it trains. Whatever is in `state` is saved, and restored by a resume.
     state = {"model": model, **optimizers}
     losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros(config.steps, device=device))  # of each step, by name
-    if start and resumed:
-        for name in state.keys() & resumed["state"].keys():
-            state[name].load_state_dict(deepcopy(resumed["state"][name]))  # a copy, since the file is mapped
-        for name, history in resumed["losses"].items():
-            losses[name][:first_step] = history
-        finished = first_step == start["config"].steps
-        on_rank0(lambda: make_room(run.out, first_step, finished, first_step < config.steps))
-        print0(f"Resuming at step {first_step} of {config.steps}.")
+    first_step = resume(start, state, losses, config.steps) if start and resumed else 0
+    on_rank0(lambda: refuse_a_full_disk(run.out, model))
+    log = Log(run.out / "log.csv", resumed.get("log", []), model, frozen)
+
+    # What a checkpoint holds.
     root = dataset.root.resolve()
     tables = [table.resolve() for table in dataset.source.table]
     about = {"kind": parts.model.__name__, "preset": preset, "dataset": dataset.source.dataset, "data": str(root)}
@@ -259,15 +254,9 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
         "precision": compute.precision,
         "init": resumed.get("init", str(run.init.resolve()) if run.init else ""),
         "photos": batches.images.files.record(),  # the digests of those that train, by class
-        "listed": deepcopy(resumed.get("listed", torch.from_numpy(dataset.read("train").digests))),
+        "listed": deepcopy(resumed.get("listed", torch.from_numpy(dataset.read("train").digests))),  # and of all
     }
-    log = Log(run.out / "log.csv", resumed.get("log", []), model, frozen)
-    start = resumed = None  # with them goes the map of the old file, which would hold on to its disk space
-    on_rank0(
-        lambda: write_json(
-            run.out / "config.json", about | {"precision": compute.precision, "settings": asdict(config)}, "run"
-        )
-    )
+    del start, resumed  # with them goes the map of the old file, which would hold on to its disk space
 
     def save() -> None:
         checkpoint = about | {
@@ -290,6 +279,8 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
     def draw() -> None:
         preview(sampler, held_out or batches, run.preview, "" if held_out else " (trained on)", run.out / "samples.png")
 
+    summary = about | {"precision": compute.precision, "settings": asdict(config)}
+    on_rank0(lambda: write_json(run.out / "config.json", summary, "run"))
     validate = validator(sampler, held_out) if held_out else dict
     sampler.gallery = Gallery((held_out or batches).images) if frozen.retrieves else None
     if isinstance(dataset, Toy) and config.autoencoder == "toy":
@@ -326,12 +317,11 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
                 means = {name: x[step // LOG_EVERY * LOG_EVERY : done].mean().item() for name, x in losses.items()}
                 gist = log.add(done, **means, lr=optimizers["adam"].param_groups[0]["lr"], **validate())
                 bar.set_postfix_str(gist, refresh=False)
-            if is_last or must_stop:
-                if not attempt(save, "checkpoint, for a moment"):
-                    time.sleep(2)  # a virus scanner may have the old file open
-                    on_rank0(save)
-            elif save_now:
-                next_save = rest_after(lambda: attempt(save, "checkpoint"), 50)
+            if (is_last or must_stop) and not attempt(save, "checkpoint for two seconds"):
+                time.sleep(2)  # a virus scanner may have the old file open
+                on_rank0(save)
+            if save_now and not (is_last or must_stop):
+                next_save = rest_after(lambda: attempt(save, "checkpoint"), 50)  # so saving takes 2% of the time
             if must_stop and not is_last:
                 print0(f"Stopped and saved {run.out / 'ckpt.pt'} at step {done}: add --resume to go on.")
                 raise KeyboardInterrupt

@@ -46,9 +46,10 @@ def from_format_2(old: Contents) -> Contents:
     elif not config["patch_tokens"] and old["kind"] != "VisualPrompting":
         config["networks"] = "light"
     photos = old["photos"] or {}
-    learned = torch.cat([torch.zeros(0, dtype=torch.int64), *(old["earlier"] or ()), *photos.values()]).unique()
+    earlier = torch.cat([torch.zeros(0, dtype=torch.int64), *(old["earlier"] or ())])
+    learned = torch.cat([earlier, *photos.values()]).unique()
     if "training" in old:
-        from_scratch = old["earlier"] is not None and not old["earlier"] and old["preset"] != "released"
+        from_scratch = old["earlier"] is not None and not len(earlier) and old["preset"] != "released"
         old["training"] |= {"machine": {}, "precision": None, "origin": {} if from_scratch else None, "others": None}
     new = {"networks": {}, "table": None, "photos": photos, "learned": learned}
     return old | new | {"looks": torch.zeros(len(learned), CELLS).byte(), "unrecorded": old["preset"] == "released"}

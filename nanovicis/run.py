@@ -6,17 +6,21 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+
 from model import setting
 from nanovicis.checkpoint import Checkpoint, load_checkpoint
 from nanovicis.cli import flag, pick
-from nanovicis.distributed import on_rank0, print0
+from nanovicis.distributed import WORLD_SIZE, on_rank0, print0
 from nanovicis.files import UserError, atomic_write, free_name, is_ours, refuse_overwriting
-from nanovicis.hardware import Hardware
-from nanovicis.networks.frozen import ROLES
+from nanovicis.hardware import Compute, Hardware, pick_compute
+from nanovicis.networks.frozen import ROLES, Frozen
 from nanovicis.presets import PRESETS, RELEASED_NAME, Architecture, Config, Recipe
 
 OUTPUTS = {"config.json": "run", "log.csv": "run", "samples.png": "run", "restored.png": "run", "scores.json": "score"}
@@ -73,7 +77,53 @@ def settings(flags: dict[str, Any], preset: str, start: Checkpoint | None) -> Co
         pairs |= {"muon_lr": (old.muon_lr, config.muon_lr)} if bool(old.muon_lr) != bool(config.muon_lr) else {}
     if changes := [f"{flag(name)} {was} (not {new})" for name, (was, new) in pairs.items() if was != new]:
         raise UserError(f"{start['path']} was trained with {', '.join(changes)}: keep that, or start a new run.")
+    if resumes and 0 < config.steps < (step := len(start["training"]["losses"]["loss"])):
+        raise UserError(f"{start['path']} is already at step {step}: raise --steps.")
     return replace(config, steps=config.steps or old.steps) if resumes else config
+
+
+def training_compute(run: Run, preset: str, config: Config, precision: str) -> Compute:
+    """Said before anything slow begins. A resumed run keeps its `precision`, unless it is told another."""
+    compute = pick_compute(run, config.use_gpu)
+    if run.precision == "auto" != precision:
+        compute = replace(compute, precision=precision)
+    kind = compute.device.type
+    print0(f"Preset {preset} on {WORLD_SIZE} x {kind}, in {str(compute.dtype(config.width)).removeprefix('torch.')}.")
+    if preset in ("B", "L") and kind == "cpu" and run.device == "auto" and config.use_gpu:
+        raise UserError(f"Preset {preset} needs a GPU, and torch sees none: check the driver, or pass --device cpu.")
+    if config.sets < WORLD_SIZE:
+        raise UserError(f"--sets must be at least the number of ranks, {WORLD_SIZE}.")
+    torch.set_num_threads(config.threads or torch.get_num_threads())
+    return compute
+
+
+def frozen_networks(flags: dict[str, Any], config: Config, compute: Compute, start: Checkpoint | None) -> Frozen:
+    torch.manual_seed(0)  # a network that is fitted first is the same for every --seed, as a published one is
+    frozen = Frozen(config, compute, start)
+    for name in "encoder_size", "latent_channels":
+        if flags.get(name, size := getattr(frozen.config, name)) != size:
+            raise UserError(f"These frozen networks need {flag(name)} {size}: leave the flag out.")
+    return frozen
+
+
+def resume(checkpoint: Checkpoint, state: dict[str, Any], losses: dict[str, Tensor], steps: int) -> int:
+    """Fill the run's `state` and `losses` in. Returns the step at which it goes on."""
+    training = checkpoint["training"]
+    for name in state.keys() & training["state"].keys():
+        state[name].load_state_dict(deepcopy(training["state"][name]))  # a copy, since the file is mapped
+    step = len(training["losses"]["loss"])
+    for name, history in training["losses"].items():
+        losses[name][:step] = history
+    on_rank0(lambda: make_room(checkpoint["path"].parent, step, step == checkpoint["config"].steps, step < steps))
+    print0(f"Resuming at step {step} of {steps}.")
+    return step
+
+
+def refuse_a_full_disk(out: Path, model: nn.Module) -> None:
+    """A new checkpoint is written beside the old one. It has the weights and Adam's two moments, in fp32."""
+    needed = 12 * sum(parameter.numel() for parameter in model.parameters()) * (1 if (out / "ckpt.pt").exists() else 2)
+    if shutil.disk_usage(out).free < needed:
+        raise UserError(f"Saving in {out} takes {needed / 1e9:.2g} GB: free some space, or choose another --out.")
 
 
 def make_room(out: Path, step: int, finished: bool, trains_on: bool) -> None:

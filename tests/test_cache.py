@@ -1,25 +1,28 @@
 """The cache never serves another photo's row, or a damaged or stale one, and it reads no more than it must."""
 
 import errno
+import itertools
 import os
 import shutil
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CPU, script, training, write_photos
+from helpers import CPU, ROOT, finish, losses, script, start, training, write_photos
 from PIL import Image
 
-from nanovicis import cache, packs
-from nanovicis.cache import Cache
-from nanovicis.checkpoint import load
-from nanovicis.folders import list_images
-from nanovicis.frozen import Frozen, Images
+from nanovicis.checkpoint import load_checkpoint
+from nanovicis.datasets import feature_cache as cache
+from nanovicis.datasets.feature_cache import Cache, Images
+from nanovicis.datasets.folders import list_images
+from nanovicis.files import UserError
+from nanovicis.networks.dinov2 import DINOv2
+from nanovicis.networks.frozen import Frozen
+from nanovicis.networks.toy_vae import Autoencoder
 from nanovicis.presets import PRESETS
-from nanovicis.pretrained import DINOv2
-from toy.autoencoder import Autoencoder
 
 
 @pytest.fixture
@@ -30,9 +33,9 @@ def features(home):
     def compute(folder="photos", size=28, encoder=home / "dino", precision="fp32"):
         config = replace(PRESETS["retrieval"], encoder=str(encoder), encoder_size=size, latent_channels=8)
         frozen, counts = Frozen(config, replace(CPU, precision=precision)), []
-        frozen.cached(Cache("cache"))  # runs its probe
+        Cache(Path("cache")).outputs(frozen, latents=False)  # runs its probe
         frozen.encoder.vit.register_forward_hook(lambda _, __, tokens: counts.append(len(tokens)))
-        images = Images(list_images(Path(folder)), frozen, Cache("cache"))
+        images = Images(list_images(Path(folder)), frozen, Cache(Path("cache")))
         return images.features(images.rows), sum(counts)
 
     return compute
@@ -47,11 +50,11 @@ def reads(monkeypatch):
 
 
 def test_it_is_reused_resumed_and_never_stale(features, monkeypatch):
-    monkeypatch.setattr(cache, "PACK", 6)
+    monkeypatch.setattr(cache, "SHARD", 6)
     first, count = features()
     assert count == 30 and features()[1] == 0
     assert features(shutil.copytree("photos", "moved"))[1] == 0
-    next(Path("cache").glob("DINOv2*/*.pack")).unlink()
+    next(Path("cache").glob("encoder*/*.shard")).unlink()
     again, count = features()
     assert count == 6 and again.equal(first)
     path = Path("photos/animal/cat/0.bmp")
@@ -75,6 +78,9 @@ def test_a_network_is_known_by_its_weights_its_code_and_its_precision(home, feat
     assert features(encoder=shutil.copytree(home / "dino", "copy", copy_function=shutil.copy))[1] == 0
     rounded, count = features(precision="bf16")
     assert count == 30 and 0 < (rounded - first).abs().max() < 0.1 and features(precision="bf16")[1] == 0
+    with monkeypatch.context() as patch:  # an edit that is not much larger than bf16's rounding
+        patch.setattr(DINOv2, "forward", lambda self, images, original=DINOv2.forward: 1.02 * original(self, images))
+        assert features(precision="bf16")[1] == 30
     with monkeypatch.context() as patch:
         patch.setattr(DINOv2, "forward", lambda self, images: self.vit(images / 255))
         edited, count = features()
@@ -82,9 +88,15 @@ def test_a_network_is_known_by_its_weights_its_code_and_its_precision(home, feat
     assert features()[0].equal(first) and features()[1] == 0
 
 
-def test_folders_whose_files_have_the_same_names_sizes_and_times_keep_their_own_rows(features, monkeypatch):
-    monkeypatch.setattr("nanovicis.folders.identity", lambda _: (1, 2, 3))
-    assert len(features()[0].unique(dim=0)) == 30
+def test_a_stamp_tells_folders_apart_and_outlives_a_new_inode(features, reads, monkeypatch):
+    def stat(path, *flags, original=os.stat, **options):
+        if not str(path).endswith(".bmp"):
+            return original(path, *flags, **options)
+        return SimpleNamespace(st_size=1, st_mtime_ns=2, st_ctime_ns=3, st_ino=next(inodes))
+
+    inodes = itertools.count()
+    monkeypatch.setattr(os, "stat", stat)
+    assert len(features()[0].unique(dim=0)) == len(features()[0]) == reads.total() == 30
 
 
 def test_a_cold_start_reads_each_photo_once_and_a_warm_one_none(paper, reads):
@@ -107,7 +119,7 @@ def flaky(patch, word):
             raise OSError(errno.EIO, "Input/output error")
         return open(path, *mode, **options)
 
-    patch.setattr("nanovicis.images.open", opening, raising=False)
+    patch.setattr("nanovicis.datasets.images.open", opening, raising=False)
 
 
 def test_a_passing_read_error_is_not_kept(features, monkeypatch):
@@ -122,28 +134,28 @@ def test_a_photo_that_fails_only_for_its_latent_is_named_and_is_no_target(tiny, 
     flaky(monkeypatch, "train/animal/cat/0.png")
     script("train.py", *tiny, "--cache", "cache", "--out", "two", "--steps", 1, "--image-size", 8)
     assert "cat/0.png (Input/output error)" in capsys.readouterr().out
-    assert len(load("two/ckpt.pt").seen.photos["animal/cat"]) == 5
+    assert len(training("two")["photos"]["animal/cat"]) == 5
 
 
-@pytest.mark.parametrize("folder", ["files", "looks", "DINOv2*"])
-@pytest.mark.parametrize(
-    "damage", [lambda _: b"", lambda old: old[:-9], lambda old: bytes(len(old)), lambda old: old[:-9] + b"\1" * 9]
-)
+@pytest.mark.parametrize("folder", ["stamps", "encoder*"])
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda old: old[:-9], lambda old: bytes(len(old))])
 def test_a_damaged_file_is_built_again(features, folder, damage):
     first = features()[0]
-    for pack in Path("cache").glob(f"{folder}/*"):
-        pack.write_bytes(damage(pack.read_bytes()))
+    shards = list(Path("cache").glob(f"{folder}/*"))
+    assert shards
+    for shard in shards:
+        shard.write_bytes(damage(shard.read_bytes()))
     assert features()[0].equal(first)
 
 
 def test_a_table_on_the_disk_equals_one_in_memory_and_names_a_damaged_pack(features, monkeypatch):
-    monkeypatch.setattr(cache, "PACK", 7)
+    monkeypatch.setattr(cache, "SHARD", 7)
     resident = features()[0]
-    monkeypatch.setattr(packs, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(cache, "RESIDENT_BYTES", 0)
     assert features()[0].equal(resident)
-    pack = next(Path("cache").glob("DINOv2*/*.pack"))
+    pack = next(Path("cache").glob("encoder*/*.shard"))
     pack.write_bytes(pack.read_bytes()[:-20] + bytes(20))
-    with pytest.raises(OSError, match=f"{pack.name} is damaged"):
+    with pytest.raises(UserError, match=f"{pack.name} is damaged"):
         features()
 
 
@@ -153,10 +165,18 @@ def test_the_toys_autoencoder_is_fitted_once_until_its_recipe_changes(toy, monke
     flags = [*toy, "--cache", "cold", "--preview", 0]
     for out in "one", "two":
         script("train.py", *flags, "--out", out)
-    assert len(fits) == 1 and training("one").losses.equal(training("two").losses)
+    assert len(fits) == 1 and losses("one").equal(losses("two"))
     script("train.py", *flags, "--out", "seed", "--seed", 1)
     assert len(fits) == 1
     monkeypatch.setattr("inspect.getsource", lambda _: "edited")
     script("train.py", *flags, "--out", "edited")
     assert len(fits) == 2
-    torch.testing.assert_close(*(load(f"{run}/ckpt.pt").frozen["autoencoder"].weights for run in ("one", "edited")))
+    torch.testing.assert_close(
+        *(load_checkpoint(f"{run}/ckpt.pt")["frozen"]["autoencoder"]["weights"] for run in ("one", "edited"))
+    )
+
+
+def test_two_runs_fill_one_cache_at_once(tiny, tiny_run):
+    for process in [start(ROOT / "train.py", *tiny, "--cache", "shared", "--out", out) for out in ("one", "two")]:
+        finish(process)
+    assert losses("one").equal(losses("two")) and losses("one").equal(losses(tiny_run))

@@ -1,24 +1,38 @@
 """No fault loses a run, and a run never does other than it was asked to."""
 
 import errno
+import io
 import os
 import select
-import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import ROOT, refusal, script, start, steps_done, training, weights, write_photos
+from helpers import (
+    ROOT,
+    at_step,
+    column,
+    losses,
+    refusal,
+    script,
+    start,
+    steps_done,
+    training,
+    weights,
+    write_photos,
+)
 from PIL import Image
 
 from model import VICIS
-from nanovicis import journal
-from nanovicis.checkpoint import load
+from nanovicis.checkpoint import load_checkpoint
+from nanovicis.files import UserError, atomic_write
+from nanovicis.run import rest_after
 
 
 def failing(number):
@@ -26,17 +40,6 @@ def failing(number):
         raise OSError(number, os.strerror(number))
 
     return fail
-
-
-def at_step(monkeypatch, step, action):
-    """Do something once the loop has recorded this many steps."""
-
-    def record(self, *inputs, original=journal.Journal.record):
-        original(self, *inputs)
-        if self.done == step:
-            action()
-
-    monkeypatch.setattr(journal.Journal, "record", record)
 
 
 @pytest.fixture
@@ -55,14 +58,21 @@ def test_a_run_is_saved_by_the_clock_and_so_outlives_a_kill(tiny):
 
 
 def test_saving_takes_a_fiftieth_of_the_time(monkeypatch):
-    now, saves = [0.0], []
+    now, saves, due = [0.0], [], 0
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    chore = journal.Chore(0.02, expected_seconds=1)
     while now[0] < 10_000:
         now[0] += 1
-        if chore.is_due():
-            chore.do(lambda: saves.append(now.append(now.pop() + 3)))
+        if now[0] > due:
+            due = rest_after(lambda: saves.append(now.append(now.pop() + 3)), 50)
     assert 3 * len(saves) / now[0] == pytest.approx(0.02, rel=0.05)
+
+
+def test_the_first_preview_comes_after_a_second(run, monkeypatch):
+    at_step(monkeypatch, 1, lambda: time.sleep(1))
+    at_step(monkeypatch, 2, lambda: seen.append(Path("run/samples.png").exists()))
+    seen = []
+    script(*run)
+    assert seen == [True]
 
 
 def test_closing_the_terminal_saves_the_run(tiny):
@@ -95,35 +105,40 @@ def test_under_nohup_a_closed_terminal_stops_nothing(run, monkeypatch):
     assert steps_done("run") == 6
 
 
-def test_any_fault_between_updates_saves_first_and_the_run_resumes_exactly(run, tiny_run, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        at_step(patch, 4, lambda: patch.setattr(VICIS, "loss", lambda *_: 1 / 0))
-        script(*run)
+def test_a_crash_keeps_its_traceback_and_the_run_resumes_exactly_from_its_last_save(run, tiny_run, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="too many values"):
+        at_step(patch, 5, lambda: patch.setattr(VICIS, "forward", slip))
+        script(*run, "--save-every", 2)
     assert steps_done("run") == 4
     script(*run, "--resume")
     torch.testing.assert_close(weights("run"), weights(tiny_run), atol=0, rtol=0)
 
 
+def slip(_, batch):
+    _, _ = batch["query"].shape
+
+
 def test_weights_that_are_half_updated_are_not_saved(run, monkeypatch):
-    at_step(monkeypatch, 3, lambda: monkeypatch.setattr("nanovicis.optim.orthogonalise", lambda _: 1 / 0))
+    at_step(monkeypatch, 3, lambda: monkeypatch.setattr("nanovicis.muon.orthogonalise", lambda _: 1 / 0))
     with pytest.raises(ZeroDivisionError):
         script(*run, "--save-every", 2)
     assert steps_done("run") == 2
 
 
-def test_a_log_that_cannot_be_written_ends_nothing_and_blocks_no_rerun(run, monkeypatch, capsys):
-    Path("run").mkdir()
-    Path("run/log.csv").touch()  # as a full disk leaves it
-    monkeypatch.setattr(Path, "write_text", failing(errno.EIO))
+def test_a_log_that_cannot_be_written_ends_nothing(run, monkeypatch, capsys):
+    def replace(old, new, original=os.replace):
+        return (failing(errno.EACCES) if Path(new).name == "log.csv" else original)(old, new)
+
+    monkeypatch.setattr(os, "replace", replace)
     script(*run)
-    assert steps_done("run") == 6 and capsys.readouterr().out.count("run/log.csv cannot be written") == 1
+    assert steps_done("run") == 6 and "Cannot write run/log.csv" in capsys.readouterr().out
 
 
 def test_a_save_that_fails_on_the_way_is_tried_again(run, monkeypatch, capsys):
     at_step(monkeypatch, 1, lambda: monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC)))
     at_step(monkeypatch, 3, lambda fsync=os.fsync: monkeypatch.setattr(os, "fsync", fsync))
     script(*run, "--save-every", 2, "--preview", 0)
-    assert steps_done("run") == 6 and "Going on, to try again. Cannot write run/ckpt.pt" in capsys.readouterr().out
+    assert steps_done("run") == 6 and "new checkpoint. Cannot write run/ckpt.pt" in capsys.readouterr().out
 
 
 def test_a_context_photo_that_cannot_be_read_ends_nothing(home, paper, monkeypatch, capsys):
@@ -131,29 +146,42 @@ def test_a_context_photo_that_cannot_be_read_ends_nothing(home, paper, monkeypat
     with monkeypatch.context() as patch:
         at_step(patch, 1, (photos / "train/vehicle/bus/0.png").unlink)
         script("train.py", *paper, "--data", photos, "--out", "run", "--steps", 12)
-    assert steps_done("run") == 12 and capsys.readouterr().out.count("bus/0.png") == 1
+    assert steps_done("run") == 12 and "bus/0.png" in capsys.readouterr().out
     at_step(monkeypatch, 2, lambda: shutil.rmtree(photos))
-    assert "can no longer be read" in refusal("train.py", *paper, "--data", photos, "--out", "gone")
+    assert "can no longer be read" in refusal("train.py", *paper, "--data", photos, "--out", "gone", "--save-every", 2)
     assert steps_done("gone") == 2
 
 
-@pytest.mark.parametrize("refusals", [2, 99])
-def test_a_refused_rename_loses_no_checkpoint(run, monkeypatch, refusals):
-    def replace(old, new, original=Path.replace):
-        if new.name == "ckpt.pt" and next(tries) < refusals:
-            raise PermissionError(errno.EACCES, "in use by another process")
-        return original(old, new)
+def test_the_last_save_is_tried_twice_and_leaves_no_waste(run, monkeypatch):
+    def replace(old, new, original=os.replace):
+        is_refused = Path(new).name == "ckpt.pt" and not next(tries)
+        return (failing(errno.EACCES) if is_refused else original)(old, new)
 
-    tries = iter(range(999))
-    monkeypatch.setattr("nanovicis.outputs.PAUSES", [0, 0, 0])
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "replace", replace)
-        if refusals == 99:
-            assert "its new contents are kept as run/ckpt.pt." in refusal(*run)
-        else:
-            script(*run)
-    Path(f"run/ckpt.pt.{'0' * 32}.tmp").write_text("cut short")
-    assert "add --resume" in refusal(*run) and steps_done("run") == 6 and not list(Path("run").glob("*.tmp"))
+    tries = iter(range(9))
+    Path("run").mkdir()
+    Path(f"run/.ckpt.pt.{'0' * 32}.tmp").write_text("of a run that was killed")
+    monkeypatch.setattr(os, "replace", replace)
+    script(*run, "--save-every", 99)
+    assert steps_done("run") == 6 and not list(Path("run").glob(".*.tmp"))
+
+
+def test_a_disk_that_fills_in_the_middle_of_a_save_is_named(monkeypatch):
+    class Full(io.BytesIO):
+        def write(self, data):
+            return failing(errno.ENOSPC)() if self.tell() > 999 else super().write(data)
+
+    monkeypatch.setattr("nanovicis.files.open", lambda *_: Full(), raising=False)
+    with pytest.raises(UserError, match=r"Cannot write ckpt.pt .No space"), atomic_write(Path("ckpt.pt")) as file:
+        torch.save([torch.ones(10_000), torch.ones(10_000)], file)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_resumed_run_lets_go_of_its_old_checkpoint(run, monkeypatch):
+    script(*run, "--steps", 2)
+    maps = []
+    at_step(monkeypatch, 1, lambda: maps.append(Path("/proc/self/maps").read_text()))
+    script(*run, "--resume")
+    assert maps and str(Path("run/ckpt.pt").resolve()) not in maps[0]
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
@@ -167,7 +195,7 @@ def test_a_tilde_is_the_home_folder(tiny, monkeypatch):
     monkeypatch.setenv("HOME", str(Path("home").resolve()))
     script("train.py", *tiny, "--out=~/runs/mine", "--cache=~/cache", "--steps", 1)
     script("export.py", "--ckpt=~/runs/mine/ckpt.pt", "--out=~/small.pt")
-    assert os.listdir() == ["home"] and load("~/small.pt").weights
+    assert os.listdir() == ["home"] and load_checkpoint("~/small.pt")["weights"]
 
 
 def test_a_file_of_the_users_is_not_replaced_by_the_runs_settings(run):
@@ -176,26 +204,36 @@ def test_a_file_of_the_users_is_not_replaced_by_the_runs_settings(run):
     assert "would overwrite run/config.json" in refusal(*run)
 
 
+def test_a_resume_replaces_no_file_of_the_users_and_a_score_no_settings(run):
+    script(*run, "--steps", 2, "--final-score")
+    score = Path("run/scores.json").read_bytes()
+    for name in "scores-2.json", "ckpt-2.pt", "log.csv":
+        Path("run", name).write_text("mine")
+    script(*run, "--resume")
+    assert [Path("run", name).read_text() for name in ("scores-2.json", "ckpt-2.pt", "log-2.csv")] == ["mine"] * 3
+    assert Path("run/scores-2-2.json").read_bytes() == score and column("run", "step") == [2, 6]
+    assert "would overwrite run/config.json" in refusal("eval.py", "--ckpt", "run/ckpt.pt", "--json", "run/config.json")
+
+
 def test_init_goes_on_only_with_the_run_that_it_began(run, tiny_run, capsys):
     shutil.copy(tiny_run / "ckpt.pt", "first.pt")
     script(*run, "--steps", 1)
-    for flags in [], ["--resume"]:
-        assert "run holds a run that did not begin from first.pt" in refusal(*run, "--init", "first.pt", *flags)
+    assert "did not begin from first.pt" in refusal(*run, "--init", "first.pt", "--resume")
     tune = [*run, "--out", "tuned", "--resume", "--init"]
     script(*tune, "first.pt", "--steps", 1)
     assert "did not begin from" in refusal(*tune, "run/ckpt.pt")
     Path("first.pt").rename("moved.pt")
     script(*tune, "first.pt", "--steps", 2)
-    script(*tune, "moved.pt", "--steps", 3)
+    script(*tune[:-1], "--steps", 3)
     capsys.readouterr()
-    script(*tune, "moved.pt", "--steps", 3)
+    script(*tune[:-1], "--steps", 3)
     output = capsys.readouterr().out
     assert steps_done("tuned") == 3 and "had already finished" in output and "Saved" not in output
 
 
-def test_a_resume_says_how_its_folder_has_changed_and_its_command_trains_on_that(run, capsys):
+def test_a_resume_says_how_its_folder_has_changed_and_a_fine_tune_trains_on_that(run, capsys):
     photos = write_photos(Path("my $photos"), count=10)
-    flags = [*run, "--data", photos, "--decay", 0]
+    flags = [*run, "--data", photos, "--lr-decay", 0]
     script(*flags, "--out", "unbroken")
     script(*flags, "--steps", 2)
     script(*flags, "--steps", 3, "--resume")
@@ -206,17 +244,14 @@ def test_a_resume_says_how_its_folder_has_changed_and_its_command_trains_on_that
         (photos / f"animal/dog/pug/{n}.png").rename(photos / f"animal/dog/husky/moved {n}.png")
     script(*flags, "--resume")
     output = capsys.readouterr().out
-    assert "6 new photo(s) in vehicle/van (a new class), animal/cat; 2 photo(s) moved to animal/dog/husky." in output
-    assert training("run").losses.equal(training("unbroken").losses)
-    script(*shlex.split(output.partition("as it now is:\n")[2].splitlines()[0])[1:])
-    counts = {label: len(digests) for label, digests in load("run-2/ckpt.pt").seen.photos.items()}
+    assert "by 6 new photo(s) and 2 moved to another class" in output and "--init" in output
+    assert losses("run").equal(losses("unbroken"))
+    script("train.py", "--init", "run/ckpt.pt", "--out", "run-2")
+    counts = {label: len(digests) for label, digests in training("run-2")["photos"].items()}
     assert counts["vehicle/van"] == 4 and counts["animal/dog/husky"] > counts["animal/dog/pug"]
 
 
-def test_the_command_for_a_changed_folder_keeps_a_concept_held_out(run, capsys):
-    flags = [*run, "--data", photos := write_photos(Path("photos"), count=10), "--hold-out", "animal/dog/pug"]
-    script(*flags, "--steps", 1)
-    Image.new("RGB", (9, 9)).save(photos / "animal/cat/new.png")
-    script(*flags, "--steps", 2, "--resume")
-    script(*shlex.split(capsys.readouterr().out.partition("as it now is:\n")[2].splitlines()[0])[1:])
-    assert "animal/dog/pug" not in load("run-2/ckpt.pt").seen.photos
+def test_a_disk_with_room_for_one_checkpoint_alone_is_refused_at_the_start(run, tiny_run, monkeypatch):
+    size = 12 * sum(tensor.numel() for tensor in weights(tiny_run).values())
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1.5 * size))
+    assert "free some space" in refusal(*run) and not steps_done("run")

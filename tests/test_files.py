@@ -10,16 +10,17 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import CLASSES, refusal, script, write_photos
+from helpers import CLASSES, read_image, refusal, script, write_photos
 from PIL import Image, ImageCms
 
-from nanovicis import hierarchy
-from nanovicis.folders import like_splits, list_split
-from nanovicis.images import open_image, read_image
-from nanovicis.predictions import read_predictions
+from eval import score_predictions
+from nanovicis.datasets import concept_tree
+from nanovicis.datasets.folders import like_splits, list_split
+from nanovicis.datasets.images import open_image
+from nanovicis.files import UserError
 
 WNIDS = ["n01440764", "n01443537"]
-TREE = hierarchy.Tree({"animal": ["dog", "café cat"], "dog": ["pug", "husky"]})
+TREE = concept_tree.Tree({"animal": ["dog", "café cat"], "dog": ["pug", "husky"]})
 
 
 @pytest.fixture
@@ -83,7 +84,7 @@ def test_a_large_jpeg_reads_the_same_from_its_path_and_as_a_pil_image():
 @pytest.mark.parametrize("dtype", [np.int32, np.float32])
 def test_pixels_with_no_known_white_are_refused(picture, dtype):
     Image.fromarray(np.asarray(picture.convert("L"), dtype)).save("deep.tif")
-    with pytest.raises(ValueError, match=r"deep.tif.*which value is white"):
+    with pytest.raises(UserError, match=r"deep.tif.*which value is white"):
         read_image("deep.tif", 32)
 
 
@@ -94,7 +95,7 @@ def test_bad_pictures_are_refused_by_name(picture):
     Path("empty.png").touch()
     Image.new("1", (12_000, 11_000)).save("huge.png")
     for name, cause in ("cut", "truncated"), ("phone", "not a"), ("empty", "not a"), ("huge", "megapixels"):
-        with pytest.raises(ValueError, match=f"{name}.*{cause}"):
+        with pytest.raises(UserError, match=f"{name}.*{cause}"):
             read_image(next(Path().glob(f"{name}.*")), 32)
 
 
@@ -111,21 +112,21 @@ def test_the_three_imagenet_layouts_give_the_same_classes(layout):
         write_photos(base / "val", ["images"], 2)
         (base / "train" / WNIDS[0] / "boxes.txt").touch()
         (base / "val/val_annotations.txt").write_text(f"1.png\t{WNIDS[1]}\t0\n0.png\t{WNIDS[0]}\t0\n")
-    assert list_split(Path("in"), "train", nested=False).labels() == sorted(WNIDS * 3)
-    assert list_split(Path("in"), "val", nested=False).labels() == WNIDS
+    assert list_split(Path("in"), "train", nested=False).labels().tolist() == sorted(WNIDS * 3)
+    assert list_split(Path("in"), "val", nested=False).labels().tolist() == WNIDS
 
 
 def test_clutter_is_no_data_and_links_are_followed_once():
     root = write_photos(Path("photos/train"))
     write_photos(Path("photos/val"))
-    before = list_split(root.parent, "train", True).labels()
+    before = list_split(root.parent, "train", True).labels().tolist()
     write_photos(root, ["__MACOSX/animal", "animal/.ipynb_checkpoints"])
     for name in ".DS_Store", "animal/cat/._0.png", "animal/cat/Thumbs.db":
         (root / name).touch()
     (root / "vehicle").rename("away")
     (root / "vehicle").symlink_to(Path("away").resolve())
     (root / "animal/loop").symlink_to(root.resolve())
-    assert list_split(root.parent, "train", True).labels() == before == sorted(CLASSES * 6)
+    assert list_split(root.parent, "train", True).labels().tolist() == before == sorted(CLASSES * 6)
 
 
 @pytest.mark.parametrize(
@@ -144,14 +145,14 @@ def test_clutter_is_no_data_and_links_are_followed_once():
 def test_splits_are_no_concepts_however_they_are_spelled(names):
     for count, name in enumerate(names, 1):
         write_photos(Path("photos", name), count=count)
-    assert list_split(Path("photos"), "train", True).labels() == CLASSES
-    assert list_split(Path("photos"), "val", True).labels() == sorted(CLASSES * 2)
+    assert list_split(Path("photos"), "train", True).labels().tolist() == CLASSES
+    assert list_split(Path("photos"), "val", True).labels().tolist() == sorted(CLASSES * 2)
 
 
 def test_a_train_can_be_a_class_and_splits_below_the_top_are_refused():
     classes = ["bullet train", "test tube", "train/steam", "vehicle/train"]
-    assert list_split(write_photos(Path("things"), classes, 1), "train", True).labels() == classes
-    with pytest.raises(ValueError, match=r"cat/train and .*cat/val are splits"):
+    assert list_split(write_photos(Path("things"), classes, 1), "train", True).labels().tolist() == classes
+    with pytest.raises(UserError, match=r"cat/train and .*cat/val are splits"):
         list_split(write_photos(Path("pets"), ["cat/train", "cat/val", "dog/train", "dog/val"], 1), "train", True)
 
 
@@ -206,33 +207,33 @@ def test_an_ambiguous_folder_is_refused_before_caching_and_one_flag_takes_it(tin
     ]
     assert "men and women may be splits" in refusal("train.py", *flags) and not Path("c").exists()
     script("train.py", *flags, "--as-tree", "--steps", 1)
-    assert "3 concepts over 4 classes:\n  men: shirts, shoes\n" in capsys.readouterr().out
+    assert "3 concepts over 4 classes:\n  (top): men, women\n  men: men/shirts, men/shoes\n" in capsys.readouterr().out
 
 
 def test_an_empty_table_of_validation_labels_is_refused():
     write_photos(Path("in/train"), WNIDS)
     (write_photos(Path("in/val"), ["images"]) / "val_annotations.txt").touch()
-    with pytest.raises(ValueError, match=r"val_annotations.txt gives no picture a class"):
+    with pytest.raises(UserError, match=r"val_annotations.txt gives no picture a class"):
         list_split(Path("in"), "val", nested=False)
 
 
 def test_accents_match_however_they_are_encoded():
     decomposed = unicodedata.normalize("NFD", "café cat")
-    assert list_split(write_photos(Path("photos"), [decomposed], 1), "train", True).labels() == ["café cat"]
+    assert list_split(write_photos(Path("photos"), [decomposed], 1), "train", True).labels().tolist() == ["café cat"]
     Path("tree.json").write_text(json.dumps(TREE.children | {"animal": ["dog", decomposed]}))
-    assert hierarchy.from_json(Path("tree.json"), TREE.classes).children == TREE.children
+    assert concept_tree.from_json(Path("tree.json"), TREE.classes).children == TREE.children
 
 
 def test_folders_become_the_tree_and_a_lone_child_takes_its_parents_place():
-    tree = hierarchy.from_folders(CLASSES).restrict(set(CLASSES) - {"animal/dog/pug"})
+    tree = concept_tree.from_folders(CLASSES).restrict(set(CLASSES) - {"animal/dog/pug"})
     assert tree.children["animal"] == ["animal/cat", "animal/dog/husky"]
-    assert tree.related("animal/cat", hierarchy.TOP) and not tree.related("animal", "vehicle")
+    assert tree.related("animal/cat", concept_tree.TOP) and not tree.related("animal", "vehicle")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_hierarchy_reads_the_same_in_any_unicode(encoding):
     Path("tree.json").write_text(json.dumps(TREE.children, ensure_ascii=False, indent=1), encoding, newline="\r\n")
-    assert hierarchy.from_json(Path("tree.json"), TREE.classes).children == TREE.children
+    assert concept_tree.from_json(Path("tree.json"), TREE.classes).children == TREE.children
 
 
 @pytest.mark.parametrize(
@@ -247,39 +248,41 @@ def test_a_hierarchy_reads_the_same_in_any_unicode(encoding):
 )
 def test_a_bad_hierarchy_is_refused_by_name(text, cause):
     Path("tree.json").write_text(text)
-    with pytest.raises(ValueError, match=f"tree.json.*{cause}"):
-        hierarchy.from_json(Path("tree.json"), TREE.classes)
+    with pytest.raises(UserError, match=f"tree.json.*{cause}"):
+        concept_tree.from_json(Path("tree.json"), TREE.classes)
 
 
 @pytest.mark.parametrize("separator", ",;\t")
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_predictions_read_the_same_however_they_were_saved(separator, newline):
-    lines = ["My results,,", "", "Query,Concept,Predicted,", 'pug, "animal",café cat,', ",,", "pug,dog,,"]
+    lines = [
+        "My results,,",
+        "",
+        "Query,Concept,Predicted,",
+        'pug, "animal",café cat,',
+        ",,",
+        "pug,dog,,",
+        "pug,dog,pug",
+    ]
     Path("p.csv").write_bytes(newline.join(lines).replace(",", separator).encode("utf-8-sig"))
-    assert read_predictions(Path("p.csv"), TREE) == {("animal", "pug"): ["café cat"], ("dog", "pug"): [""]}
+    assert score_predictions(Path("p.csv"), TREE).rows["predictions"]["per_concept"] == pytest.approx(100 / 4)
 
 
 @pytest.mark.parametrize(
     ("rows", "cause"),
-    [(b"dog,pug", "line 2, has 2"), (b"cat,pug,pug", "no class 'pug' under"), (b"dog,pug,caf\xe9", "UTF-8")],
+    [(b"dog,pug,pug,pug", "line 3, has more"), (b"cat,pug,pug", "no class 'pug' under"), (b"dog,pug,x", "'x' is no")],
 )
 def test_bad_predictions_are_refused_by_cause(rows, cause):
-    Path("p.csv").write_bytes(b"concept,query,predicted\n" + rows)
-    with pytest.raises(ValueError, match=f"p.csv.*{cause}"):
-        read_predictions(Path("p.csv"), TREE)
+    Path("p.csv").write_bytes(b"concept,query,predicted\ndog,pug,pug\n" + rows)
+    with pytest.raises(UserError, match=f"p.csv.*{cause}"):
+        score_predictions(Path("p.csv"), TREE)
 
 
-def test_a_wordnet_that_nltk_refuses_is_no_failed_download(monkeypatch):
+def test_a_missing_wordnet_gets_one_sentence(monkeypatch):
     monkeypatch.setattr("nltk.data.path", ["here"])
     monkeypatch.setattr("nltk.download", lambda *_, **__: False)
     monkeypatch.setitem(
         vars(sys.modules["nltk.corpus"]), "wordnet", mock.Mock(**{"ensure_loaded.side_effect": LookupError})
     )
-    with pytest.raises(OSError, match="Cannot download"):
-        hierarchy.wordnet.__wrapped__()
-    monkeypatch.setenv("https_proxy", "http://localhost:1")
-    with pytest.raises(OSError, match="NLTK_ALLOW_PROXIED_URLOPEN"):
-        hierarchy.wordnet.__wrapped__()
-    Path("here/corpora/wordnet").mkdir(parents=True)
-    with pytest.raises(OSError, match="refuses the WordNet in here/corpora/wordnet"):
-        hierarchy.wordnet.__wrapped__()
+    with pytest.raises(UserError, match=r"cannot download WordNet.*NLTK_DATA"):
+        concept_tree.wordnet.__wrapped__()

@@ -7,16 +7,33 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, refusal, retag, scores, script, training, write_networks, write_pairs, write_photos
+from helpers import (
+    ROOT,
+    losses,
+    refusal,
+    retag,
+    scores,
+    script,
+    training,
+    write_goods,
+    write_networks,
+    write_pairs,
+    write_photos,
+)
 from PIL import Image
 
+from eval import Scoring, evaluate, open_model
 from experiments.transformations import Transformations
 from experiments.visual_prompting import VisualPrompting
 from model import VICIS
-from nanovicis.checkpoint import load
-from sample import Opening, Sampler
+from nanovicis.checkpoint import load_checkpoint
+from nanovicis.evaluation.classifiers import Judge
+from sample import Inference, Sampler
+from toy.judge import clean_pictures
+from toy.make_shapes import LABELS
 
-ONE, TWO = ROOT / "tests/format1", ROOT / "tests/format2"
+ONE, TWO, THREE = (ROOT / f"tests/format{n}" for n in (1, 2, 3))
+RETRIEVING = "retrieval", "goods"
 KINDS = {"prompting": VisualPrompting, "transformations": Transformations}
 TRAINERS = {"prompting": "experiments/visual_prompting.py train", "transformations": "experiments/transformations.py"}
 STORED = [pytest.param(path, id=f"{path.parent.name}-{path.stem}") for path in sorted(ROOT.glob("tests/format*/*.pt"))]
@@ -29,6 +46,7 @@ def their_files(elsewhere):
     write_photos(Path("photos"), count=20, suffix="bmp")
     write_photos(Path("shop"), SHOP, count=10, suffix="bmp")
     write_pairs(Path("edits"))
+    write_goods(Path("goods"))
 
 
 def recorded(ckpt):
@@ -38,39 +56,43 @@ def recorded(ckpt):
 def resume(ckpt, *flags):
     Path("run").mkdir(exist_ok=True)
     shutil.copy(ckpt, "run/ckpt.pt")
-    return *flags, "--out", "run", "--resume", "--steps", 43, "--no-final-score"
+    return *flags, "--out", "run", "--resume", "--steps", 43, "--no-final-score", "--device", "cpu"
 
 
 @pytest.mark.parametrize("ckpt", STORED)
 def test_it_samples_the_same_and_so_does_its_export(home, toy, ckpt):
     script("export.py", "--ckpt", ckpt, "--out", "new.pt")
-    folder = home / "toy" if ckpt.stem in ("toy", "retrieval") else Path("photos")
+    folder = home / "toy" if ckpt.stem in ("toy", *RETRIEVING) else Path("photos")
     *context, query = sorted(folder.rglob("*.*"))[:100:20]
     for path in ckpt, "new.pt":
-        sampler = Sampler.of(load(path, None), Opening("cpu", "fp32"), KINDS.get(ckpt.stem, VICIS))
-        samples = sampler.finding_in("photos" if ckpt.stem == "retrieval" else None).generate(context, query, samples=3)
+        sampler = Sampler.of(load_checkpoint(path, None), Inference("cpu", "fp32"), KINDS.get(ckpt.stem, VICIS))
+        samples = sampler.with_gallery("photos" if ckpt.stem in RETRIEVING else None).generate(
+            context, query, samples=3
+        )
         np.testing.assert_allclose(np.stack(samples), recorded(ckpt)["samples"], atol=1)
         shutil.rmtree("dino", ignore_errors=True)  # an export stands alone
 
 
 @pytest.mark.parametrize("ckpt", STORED)
 def test_it_resumes_the_same(home, toy, ckpt, capsys):
-    data = {"toy": home / "toy", "transformations": "edits", "shop": "shop"}.get(ckpt.stem, "photos")
-    flags = resume(ckpt, "--dataset", "toy" if ckpt.stem == "toy" else "folder", "--data", data)
+    data = {"toy": home / "toy", "transformations": "edits", "shop": "shop", "goods": "goods"}.get(ckpt.stem, "photos")
+    flags = resume(ckpt, "--dataset", {"toy": "toy", "goods": "table"}.get(ckpt.stem, "folder"), "--data", data)
     script(*TRAINERS.get(ckpt.stem, "train.py").split(), *flags)
-    progress = training("run")
-    assert progress.losses[:40].equal(torch.load(ckpt)["training"]["losses"])
-    assert {int(state["step"]) for state in progress.optimizers[0]["state"].values()} == {43}
-    if ckpt.stem != "toy":  # which goes on with other episodes
-        np.testing.assert_allclose(progress.losses[40:], recorded(ckpt)["losses"], rtol=2e-3)
+    assert losses("run")[:40].equal(torch.load(ckpt)["training"]["losses"])
+    assert {int(state["step"]) for state in training("run")["state"]["adam"]["state"].values()} == {43}
+    if ckpt.stem != "toy" or ckpt.parent == THREE:  # an older toy goes on with other episodes
+        np.testing.assert_allclose(losses("run")[40:], recorded(ckpt)["losses"], rtol=2e-3)
     header, old, new = (line.split(",") for line in Path("run/log.csv").read_text().splitlines())
-    assert len(header) == len(old) == len(new) and old[header.index("set_gain")] == ""
+    assert len(header) == len(old) == len(new) and (old[0], new[0]) == ("40", "43")
     assert "has changed" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("ckpt", [ONE / "retrieval.pt", TWO / "retrieval.pt", TWO / "tiny.pt", TWO / "paper.pt"])
+@pytest.mark.parametrize(
+    "ckpt",
+    [ONE / "retrieval.pt", *(old / f"{name}.pt" for old in (TWO, THREE) for name in ("retrieval", "tiny", "paper"))],
+)
 def test_it_scores_the_same_on_the_split_that_it_was_trained_with(ckpt):
-    table = scores(ckpt, "--data", "photos", *["--episodes", 20] * (ckpt.parent == TWO))
+    table = scores(ckpt, "--data", "photos", *["--episodes", 20] * (ckpt.parent != ONE))
     assert table["per_concept"] == pytest.approx(
         recorded(ckpt)["per_concept"], abs=0 if "retrieval" in ckpt.stem else 1
     )
@@ -83,20 +105,24 @@ def test_those_of_format_1_that_draw_are_scored_on_that_split_too(name):
     assert scores(ONE / f"{name}.pt", "--data", "photos", "--episodes", 2)["title"].startswith(f"{held_out} held-out")
 
 
-@pytest.mark.parametrize("folder", [ONE, TWO])
-def test_the_toy_is_scored_by_what_it_draws(home, toy, folder, monkeypatch):
-    def judge(pictures):
-        seen.append(pictures)
-        return np.zeros((len(pictures), 4), int)  # a small red circle in the corner
+@pytest.mark.parametrize("folder", [ONE, TWO, THREE])
+def test_the_toy_is_scored_by_what_it_draws(home, toy, folder):
+    def label(pictures):
+        """Only a clean picture gets its own labels."""
+        return np.array([clean.get(picture.numpy().tobytes(), [-1] * 4) for picture in pictures])
 
-    seen = []
-    monkeypatch.setattr("nanovicis.quiz.toy_judge", judge)
-    rows = scores(folder / "toy.pt", "--data", home / "toy", "--flow-steps", 1, "--episodes", 2)["rows"]
-    assert seen[0].shape == (20, 3, 36, 36) and not seen[0][0].equal(seen[0][1])
-    assert rows["one concept"]["accuracy"] == rows["one concept, copy the query"]["accuracy"] > 0
+    clean = {picture.numpy().tobytes(): labels for picture, labels in zip(clean_pictures(), LABELS, strict=True)}
+    opened = open_model({"ckpt": folder / "toy.pt", "data": home / "toy", "flow_steps": 1})
+    rows = evaluate(*opened, Scoring(episodes=2), Judge("exact", label)).rows
+    assert (rows["one concept"]["accuracy"], rows["one concept, copy the query"]["accuracy"]) == (0, 100)
 
 
-@pytest.mark.parametrize("folder", [ONE, TWO])
+def test_a_table_that_had_look_alikes_left_out_scores_the_same():
+    table = scores(THREE / "goods.pt", "--data", "goods", "--episodes", 5)
+    assert table["accuracy"] == pytest.approx(recorded(THREE / "goods.pt")["accuracy"])
+
+
+@pytest.mark.parametrize("folder", [ONE, TWO, THREE])
 def test_an_export_and_a_fine_tuned_model_keep_the_split(folder):
     title = scores(folder / "retrieval.pt", "--data", "photos")["title"]
     script("export.py", "--ckpt", folder / "retrieval.pt", "--out", "small.pt")
@@ -105,11 +131,11 @@ def test_an_export_and_a_fine_tuned_model_keep_the_split(folder):
     assert scores("run/ckpt.pt")["title"] == title
 
 
-def test_format_1_finds_its_photos_beside_a_test_folder_and_from_another_folder():
+def test_format_1_finds_its_photos_below_train_and_from_another_folder():
     title = scores(ONE / "retrieval.pt", "--data", "photos")["title"]
     shutil.copytree("photos", "split/train")
-    write_photos(Path("split/test"), seed=3)
     assert scores(ONE / "retrieval.pt", "--data", "split")["title"] == title
+    write_photos(Path("split/test"), seed=3)
     torch.save(torch.load(ONE / "retrieval.pt") | {"data": "photos"}, "old.pt")
     assert scores("old.pt", "--data", "split/test")["title"].startswith("30 held-out")
     script("train.py", "--dataset", "folder", "--data", "split/test", "--init", "old.pt", "--steps", 1, "--out", "run")
@@ -137,7 +163,8 @@ def test_format_2_knows_copies_while_its_photos_are_there_and_says_so_when_they_
 
 def test_a_true_tree_that_looks_like_splits_needs_no_flag_with_its_checkpoint():
     assert scores(TWO / "shop.pt", "--data", "shop", "--episodes", 2)["title"].startswith("8 held-out photos, 3")
-    script("train.py", "--dataset", "folder", "--data", "shop", "--init", TWO / "shop.pt", "--steps", 1)
+    torch.save(torch.load(TWO / "shop.pt") | {"data": "shop"}, "old.pt")
+    script("train.py", "--init", "old.pt", "--steps", 1)
 
 
 def test_an_old_run_goes_on_when_its_encoder_has_moved():
@@ -146,7 +173,7 @@ def test_an_old_run_goes_on_when_its_encoder_has_moved():
     assert "give its new place to export.py as --encoder" in refusal("train.py", *flags, "--encoder", "no/such/folder")
     script("export.py", "--ckpt", TWO / "retrieval.pt", "--encoder", "moved", "--out", "new.pt")
     script("train.py", *flags, "--encoder", "moved")
-    np.testing.assert_allclose(training("run").losses[40:], recorded(TWO / "retrieval.pt")["losses"], rtol=2e-3)
+    np.testing.assert_allclose(losses("run")[40:], recorded(TWO / "retrieval.pt")["losses"], rtol=2e-3)
     shutil.rmtree("moved")
     assert scores("new.pt", "--data", "photos")["per_concept"] == recorded(TWO / "retrieval.pt")["per_concept"]
 

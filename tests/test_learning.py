@@ -26,16 +26,13 @@ from torch import nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from helpers import ROOT, finish, script, start, toy_with_backgrounds
 
-from eval import open_model, photo_scores
+from eval import Scoring, TreeBenchmark, answer, held_out_images, open_model, photo_scores
 from experiments.visual_prompting import VisualPrompting
 from model import VICIS
-from nanovicis.checkpoint import load
-from nanovicis.datasets import Source
-from nanovicis.hierarchy import TOP
-from nanovicis.images import read_images
-from nanovicis.report import with_intervals
-from nanovicis.trials import Scoring, Trials
-from sample import Opening
+from nanovicis.checkpoint import load_checkpoint
+from nanovicis.datasets.concept_tree import TOP
+from nanovicis.datasets.images import read_images
+from nanovicis.evaluation.report import with_intervals
 from toy.make_fashion import FOLDERS, read_split
 
 pytestmark = pytest.mark.slow
@@ -94,16 +91,19 @@ def fashion_judge(source):
 
 def fashion_figures(judge, ckpt, episodes=100, **settings):
     """On eval.py's episodes, 100 a task. The `settings` replace those of the checkpoint's sampling."""
-    kind = VICIS if load(ckpt, None).kind == "VICIS" else VisualPrompting
-    sampler, dataset, photos = open_model(Opening(ckpt=Path(ckpt)), Source(), kind)
+    kind = VICIS if load_checkpoint(ckpt, None)["kind"] == "VICIS" else VisualPrompting
+    sampler, dataset = open_model({"ckpt": ckpt}, kind)
+    photos = held_out_images(sampler, dataset)
     sampler.config = replace(sampler.config, **settings)
-    trials, drawn = Trials(dataset, photos, Scoring(episodes=episodes, guidance=sampler.config.eval_guidance)), []
+    trials, drawn = TreeBenchmark(dataset, photos, Scoring(episodes=episodes)), []
 
-    def answer(episodes):
-        drawn.append(sampler.frozen.decode(trials.latents(sampler, episodes)))
-        return judge(drawn[-1])
+    def label(some):
+        tokens, features = photos.tokens([x.context for x in some]), photos.features([x.query for x in some])
+        latents = sampler.latents(tokens, features, 1, sampler.config.eval_guidance, some[0].seed)
+        drawn.append(sampler.frozen.decode(latents))
+        return [[name] for name in judge(drawn[-1])]
 
-    results = trials.play("scoring", episodes := trials.draw(), answer)
+    results = answer(trials, episodes := list(trials.draw()), label, "scoring")
     figures = with_intervals(partial(photo_scores, trials.tree), results)
     figures = {key: figures[key] for key in ("per_concept", "per_concept_ci", "diversity")}
     for concept in "shoes", TOP:
@@ -117,7 +117,9 @@ def fashion_figures(judge, ckpt, episodes=100, **settings):
             100 * (goods > 0.94).float().mean(),
         )
         figures[f"{name} texture"] = 255 * pixels.diff().abs().mean()
-    figures["judge on real"] = 100 * np.mean(np.array(judge(photos.pictures(photos.rows, 32))) == photos.files.labels())
+    figures["judge on real"] = 100 * np.mean(
+        np.array(judge(photos.pictures(photos.rows, 32))) == photos.files.labels()[photos.rows]
+    )
     return {name: round(float(value), 2) for name, value in figures.items()}
 
 

@@ -1,7 +1,6 @@
 """The authors' networks at a small size, in a model.pt under their names. test_slow.py checks the full size."""
 
 import json
-import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +12,10 @@ import torch.nn.functional as F
 from helpers import refusal, scores, script, seeded_by_name, weights, write_photos
 from PIL import Image
 
-from nanovicis import presets, released
-from nanovicis.images import read_images, to_pil
-from nanovicis.released import TAESD, ReleasedGenerator, ReleasedSetLearner
+from nanovicis import presets
+from nanovicis.datasets.images import read_images, to_pil
+from nanovicis.networks import authors_model as released
+from nanovicis.networks.authors_model import TAESD, ReleasedGenerator, ReleasedSetLearner
 from sample import Sampler
 
 SMALL = {"encoder_size": 32, "image_size": 32, "latent_size": 4, "feature_dim": 32, "set_width": 32, "width": 32}
@@ -152,7 +152,9 @@ def test_the_name_downloads_once_and_says_so(monkeypatch, capsys):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names: downloads.append(names) or "model.pt")
     for _ in range(2):
         Sampler.load(presets.RELEASED_NAME)
-    assert downloads == [(presets.RELEASED_NAME, "model.pt")] and capsys.readouterr().out.count("about 2 GB") == 1
+    assert (
+        downloads == [(presets.RELEASED_NAME, "model.pt")] and capsys.readouterr().out.count("This happens once") == 1
+    )
 
 
 def test_it_may_lie_under_a_key_and_mix_precisions(theirs, inputs):
@@ -191,7 +193,10 @@ def test_ctrl_c_keeps_the_finished_pictures_and_the_set_is_read_once(inputs, mon
     monkeypatch.setattr(torch.Tensor, "numel", lambda _: 10**9)  # so large that it draws one picture at a time
     with pytest.raises(SystemExit, match="Interrupted"):
         script("sample.py", "--ckpt", "model.pt", "--context", inputs[0], "--query", inputs[1], "--device", "cpu")
-    assert sorted(os.listdir("samples")) == ["0.png", "1.png", "grid.png"] and len(readings) == 1
+    assert (
+        sorted(path.name for path in Path("samples").glob("*.png")) == ["0.png", "1.png", "grid.png"]
+        and len(readings) == 1
+    )
     np.testing.assert_allclose(Image.open("samples/1.png"), whole[1], atol=1)
 
 
@@ -224,7 +229,7 @@ def test_it_is_scored_studied_fine_tuned_resumed_and_exported(home, inputs):
         2,
         "--warmup",
         1,
-        "--decay",
+        "--lr-decay",
         0,
         "--lr",
         1e-3,

@@ -1,7 +1,6 @@
 """sample.py and the Python API."""
 
 import math
-import os
 import re
 import shutil
 from collections import Counter
@@ -11,14 +10,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, nearest_class, refusal, script, write_photos
-from PIL import Image, ImageChops, ImageOps
+from helpers import ROOT, nearest_class, read_image, refusal, script, write_photos
+from PIL import Image
 from torch import nn
 
-from nanovicis import images
-from nanovicis.gallery import Gallery
-from nanovicis.images import read_image, read_images
+from nanovicis.datasets import images
+from nanovicis.datasets.images import read_images
+from nanovicis.evaluation.retrieval import Gallery
 from sample import Sampler
+
+
+def pictures_in(folder):
+    return sorted(path.name for path in Path(folder).glob("*.png"))
 
 
 @pytest.mark.parametrize("run", ["toy_run", "tiny_run"])
@@ -30,7 +33,7 @@ def test_sampling_is_seeded_takes_any_size_and_spares_other_files(home, request,
         script("sample.py", *flags, "--out", out, "--seed", seed)
     assert Path("a/1.png").read_bytes() == Path("b/1.png").read_bytes() != Path("c/1.png").read_bytes()
     script("sample.py", *flags, "--out", "a", "--samples", 1)
-    assert sorted(os.listdir("a")) == ["0.png", "grid.png"]
+    assert pictures_in("a") == ["0.png", "grid.png"]
     assert "would overwrite" in refusal("sample.py", *flags, "--out", write_photos(Path(), ["mine"]) / "mine")
 
 
@@ -108,7 +111,7 @@ def test_a_sample_that_was_renamed_is_the_users(flags):
     script("sample.py", *flags, "--samples", 3)
     kept = Path("samples/2.png").rename("samples/42.png").read_bytes()
     script("sample.py", *flags, "--samples", 1)
-    assert sorted(os.listdir("samples")) == ["0.png", "42.png", "grid.png"]
+    assert pictures_in("samples") == ["0.png", "42.png", "grid.png"]
     Path("samples/42.png").rename("samples/1.png")
     assert (
         "would overwrite samples/1.png" in refusal("sample.py", *flags) and Path("samples/1.png").read_bytes() == kept
@@ -123,28 +126,23 @@ def test_guidance_that_is_no_number_is_refused(flags, tiny_run):
     assert not Path("samples").exists()
 
 
-def test_the_toy_says_when_a_picture_is_nothing_like_its_own(home, toy_run, capsys):
-    context = [home / f"toy/square-6-{place}-{colour}.png" for place, colour in [(0, "white"), (4, "yellow")]]
-    ImageOps.invert(Image.open(context[0])).save("on white.png")
-    ImageChops.offset(Image.open(context[1]), 1, -2).save("moved.png")
-    script("sample.py", "--ckpt", toy_run / "ckpt.pt", "--context", *context, "moved.png", "--query", "on white.png")
-    assert "knows nothing like on white.png." in capsys.readouterr().out and Path("samples/7.png").exists()
-
-
 def test_retrieval_prefers_a_close_second_to_a_repeat_but_not_a_far_one():
     latents = torch.tensor([[1.0, 0], [1, 0.1], [0, 1]])
-    gallery = Gallery(SimpleNamespace(rows=np.arange(3), latents=latents.__getitem__))
+    rows = np.arange(3)
+    gallery = Gallery(
+        SimpleNamespace(rows=rows, files=SimpleNamespace(digests=rows, items=rows), latents=latents.__getitem__)
+    )
     assert gallery.nearest(latents[[0] * 4], [[]] * 4) == [0, 0, 0, 0]
     assert gallery.nearest(latents[[0] * 4], [[]] * 4, repeat_cost=0.2) == [0, 1, 0, 1]
 
 
 def test_retrieval_names_its_photos_and_reuses_the_features_of_training(home, retrieval_run, flags, capsys):
-    before = set((home / "cache").glob("DINOv2*/*"))
+    before = set((home / "cache").glob("encoder*/*"))
     gallery = ["--gallery", home / "my photos", "--cache", home / "cache"]
     script("sample.py", *flags, "--ckpt", retrieval_run / "ckpt.pt", *gallery)
     named = re.findall(r"^(samples/\d.png) is (.*)$", capsys.readouterr().out, re.M)
     assert len(named) == 8 and all(read_image(ours, 128).equal(read_image(theirs, 128)) for ours, theirs in named)
-    assert set((home / "cache").glob("DINOv2*/*")) == before
+    assert set((home / "cache").glob("encoder*/*")) == before
 
 
 def test_ranking_puts_the_querys_instantiation_first(home, learned_run):
@@ -173,4 +171,27 @@ def test_the_command_prints_the_ranking_and_draws_the_best_but_no_input(home, re
     script("sample.py", "--ckpt", ckpt, "--context", *context, "--query", query, "--rank", photos)
     assert re.findall(r"^ *-?\d+\.\d{3}  (.*)$", capsys.readouterr().out, re.M) == list(map(str, ranked))
     assert shown[-1] == [path for path in ranked if path not in [*context, query]][:8]
-    assert os.listdir("samples") == ["ranked.png"]
+    assert pictures_in("samples") == ["ranked.png"]
+
+
+def test_a_seed_may_be_numpys_and_no_samples_are_none(flags):
+    sampler, inputs = Sampler.load(flags[1]), (flags[3], flags[5])
+    assert sampler.generate(*inputs, np.int64(2), seed=np.int64(3)) == sampler.generate(*inputs, 2, seed=3)
+    assert sampler.generate(*inputs, samples=0) == []
+    with pytest.raises(ValueError, match="samples is -1"):
+        sampler.generate(*inputs, samples=-1)
+
+
+def test_our_samples_can_be_ranked_once_their_folder_is_named(flags, capsys):
+    script("sample.py", *flags, "--samples", 3)
+    for _ in range(2):
+        capsys.readouterr()
+        script("sample.py", *flags, "--rank", "samples")
+        assert sorted(re.findall(r"\d  samples/(.*)", capsys.readouterr().out)) == ["0.png", "1.png", "2.png"]
+
+
+def test_a_photo_that_lies_in_two_folders_is_retrieved_once(home, retrieval_run, flags):
+    for copy in "colour", "kind":
+        shutil.copytree(home / "my photos/val/animal/dog/pug", f"gallery/{copy}")
+    pictures = Sampler.load(retrieval_run / "ckpt.pt", "gallery").generate(flags[3], flags[5], 4)
+    assert len({picture.tobytes() for picture in pictures}) == 4

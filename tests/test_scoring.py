@@ -6,22 +6,31 @@ import shutil
 from functools import partial
 from itertools import cycle
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, finish, refusal, retag, scores, script, start, torchrun, training, write_photos
+from helpers import (
+    ROOT,
+    finish,
+    losses,
+    refusal,
+    retag,
+    scores,
+    script,
+    start,
+    stored,
+    torchrun,
+    training,
+    write_photos,
+)
 from PIL import Image
 
-from eval import open_model
-from nanovicis import looks
-from nanovicis.checkpoint import load
-from nanovicis.datasets import Source
-from nanovicis.folders import list_images, list_split
-from nanovicis.judges import Ridge
-from nanovicis.trials import Scoring, Trials
-from sample import Opening
+from eval import Scoring, TreeBenchmark, held_out_images, open_model
+from nanovicis.datasets import duplicates
+from nanovicis.datasets.folders import list_images, list_split
+from nanovicis.datasets.images import CELLS
+from nanovicis.evaluation.classifiers import linear_probe
 
 
 def test_the_context_steers_retrieval_and_two_ranks_score_as_one(home, retrieval_run):
@@ -30,7 +39,7 @@ def test_the_context_steers_retrieval_and_two_ranks_score_as_one(home, retrieval
     finish(start(*torchrun("--nproc_per_node=2"), ROOT / "eval.py", *flags, "--json", "two.json"))
     one, two = (json.loads(Path(name).read_text())["rows"] for name in ("one.json", "two.json"))
     assert one == two
-    assert one["VICIS, retrieval"]["per_concept"] > one["random query"]["per_concept"] + 30
+    assert one["VICIS, retrieval"]["per_concept"] > 80
     assert one["VICIS, retrieval"]["per_concept"] > one["wrong context"]["per_concept"] + 15
 
 
@@ -51,32 +60,30 @@ def test_predictions_are_scored_from_the_command_line():
 def test_a_drawing_model_beats_its_control_under_the_linear_judge(learned_run):
     table = scores(learned_run / "ckpt.pt")
     assert table["per_concept"] > 85 > 60 > table["rows"]["wrong context"]["per_concept"]
-    assert "fitted on the training photos" in table["title"] and "100.0% of the real queries" in table["notes"][0]
-    assert table["notes"][1].endswith("so it does use the set.")
+    assert "fitted on the training photos" in table["title"] and table["rows"]["copy the query"]["per_concept"] == 100
+    assert table["notes"][0].endswith("so it does use the set.")
 
 
-def test_no_photo_votes_for_itself_when_the_judge_has_no_others():
-    features = torch.randn(40, 300, generator=torch.Generator().manual_seed(0))  # nothing to learn, room to memorise
-    images = SimpleNamespace(features=features.__getitem__, files=SimpleNamespace(digests=np.arange(40)))
-    images.frozen = SimpleNamespace(config=SimpleNamespace(feature_dim=300))
-    judge, truth = Ridge(images, {"a": np.arange(20), "b": np.arange(20, 40)}), np.repeat(["a", "b"], 20)
-    assert (judge(features) == truth).mean() > 0.85 > 0.65 > (judge(features, range(40)) == truth).mean()
+def test_a_judge_that_has_only_the_held_out_photos_does_not_judge_those(learned_run):
+    table = scores(learned_run / "ckpt.pt", "--data", write_photos(Path("new"), seed=8))
+    assert (
+        "for want of others" in table["title"] and "copy the query" not in table["rows"] and table["per_concept"] > 80
+    )
 
 
 def test_the_linear_judge_weighs_a_rare_class_like_a_common_one():
     features = torch.randn(1050, 1, generator=torch.Generator().manual_seed(0))
     features[1000:] += 2
-    images = SimpleNamespace(features=features.__getitem__, files=SimpleNamespace(digests=np.arange(1050)))
-    images.frozen = SimpleNamespace(config=SimpleNamespace(feature_dim=1))
-    judge = Ridge(images, {"common": np.arange(1000), "rare": np.arange(1000, 1050)})
-    assert judge(torch.tensor([[0.7], [1.3]])) == ["common", "rare"]
+    probe = linear_probe(features, np.repeat(["common", "rare"], [1000, 50]))
+    assert probe(torch.tensor([[0.7], [1.3]])).tolist() == ["common", "rare"]
 
 
 def test_every_option_of_the_papers_tables_reaches_the_episodes(tiny_run):
     def trials(**options):
-        return Trials(*open_model(Opening(ckpt=tiny_run / "ckpt.pt"), Source())[1:], Scoring(episodes=20, **options))
+        sampler, dataset = open_model({"ckpt": tiny_run / "ckpt.pt"})
+        return TreeBenchmark(dataset, held_out_images(sampler, dataset), Scoring(episodes=20, **options))
 
-    clean, noisy = trials(set_size=3).draw(), trials(set_size=3, noise=2).draw()
+    clean, noisy = list(trials(set_size=3).draw()), list(trials(set_size=3, noise=2).draw())
     changed = [
         sum(a != b for a, b in zip(x.context, y.context, strict=True)) for x, y in zip(clean, noisy, strict=True)
     ]
@@ -87,8 +94,8 @@ def test_every_option_of_the_papers_tables_reaches_the_episodes(tiny_run):
     assert {trial.task[0] for trial in elsewhere.draw()} == {"animal", "animal/dog"}
     assert elsewhere.context.files.root == elsewhere.queries.files.root == other
     usual, short = trials(), trials(effort=0.01)
-    assert len(usual.draw()) == 12 * 20 and len(short.draw()) == 12 * 2
-    labels = usual.photos.files.labels()
+    assert len(list(usual.draw())) == 12 * 20 and len(list(short.draw())) == 12 * 2
+    labels = usual.labels
     shown = {(trial.task[0], labels[row][:6]) for trial in usual.draw(wrong_context=True) for row in trial.context}
     assert shown == {("animal", "vehicl"), ("animal/dog", "vehicl"), ("vehicle", "animal")}
 
@@ -108,7 +115,7 @@ def test_a_real_fifth_of_each_class_is_held_out_and_the_run_ends_with_its_score(
     train("--final-score")
     output = capsys.readouterr().out
     assert f"{5 * (count - fifth)} images train and {5 * fifth} are held out" in output and "wrong context" in output
-    assert {len(digests) for digests in load("run/ckpt.pt").seen.photos.values()} == {count - fifth}
+    assert {len(digests) for digests in training("run")["photos"].values()} == {count - fifth}
     assert ("too few to tell" in output) == (fifth < 5)
 
 
@@ -135,7 +142,6 @@ def write_smooth_photos(root, count):
 def test_a_retagged_converted_or_resized_training_photo_is_never_held_out(train):
     paths = sorted(write_smooth_photos(Path("photos"), 10).rglob("*.png"))
     train()
-    script("export.py", "--ckpt", shutil.move("run/ckpt.pt", "whole.pt"), "--out", "run/ckpt.pt")
     retag(Path("photos"))
     assert held_out("--data", "photos", "--cache", "new") == 10
     for path, suffix, size in zip(paths, cycle([".jpg", ".webp", ".gif"]), cycle([(128, 96), (224, 224)])):
@@ -144,22 +150,63 @@ def test_a_retagged_converted_or_resized_training_photo_is_never_held_out(train)
     assert held_out("--data", "photos", "--cache", "newer") == 10
 
 
-def test_a_small_copy_beside_each_photo_changes_nothing(train):
-    paths = sorted(write_smooth_photos(Path("photos"), 10).rglob("*.png"))
-    train("--out", "alone")
+def test_an_export_shows_no_photo_and_its_score_says_what_it_cannot_tell(train):
+    write_smooth_photos(Path("photos"), 10)
+    train()
+    thumbnails = stored("run")["seen"].thumbnails
+    script("export.py", "--ckpt", shutil.move("run/ckpt.pt", "whole.pt"), "--out", "run/ckpt.pt")
+    for name, count in ("whole.pt", 40), ("run/ckpt.pt", 0):
+        assert sum(one.tobytes() in Path(name).read_bytes() for one in thumbnails) == count
+    assert "training" not in stored("run")
+    retag(shutil.copytree("photos/animal/cat", Path("photos/animal/cat/copies")))
+    for path in Path("photos/animal/cat/copies").iterdir():
+        path.rename(f"photos/animal/cat/copy of {path.name}")
+    assert held_out("--data", "photos") == 10  # the originals tell their copies
+    assert "only by their bytes" in scores("run/ckpt.pt", "--data", retag(Path("photos")))["notes"][-1]
+
+
+def test_a_small_copy_of_a_photo_trains_but_is_never_scored(train, capsys):
+    paths = sorted(write_smooth_photos(Path("photos").resolve(), 40).rglob("*.png"))
     for path in paths:
         Image.open(path).resize((128, 96)).save(path.with_suffix(".jpg"))
     train()
-    assert held_out() == 10 and training("run").losses.equal(training("alone").losses)
+    assert "320 images train and 80 are held out" in capsys.readouterr().out
+    sampler, dataset = open_model({"ckpt": "run/ckpt.pt"})
+    files = held_out_images(sampler, dataset).files
+    trained = {files.path(row).with_suffix("") for row in np.flatnonzero(np.isin(files.digests, dataset.seen.digests))}
+    scored = [files.path(row).with_suffix("") for row in files.rows()]
+    assert sorted(scored) == sorted({path.with_suffix("") for path in paths} - trained)
 
 
-def test_the_search_for_copies_finds_what_comparing_all_pairs_does(monkeypatch):
-    monkeypatch.setattr(looks, "BLOCK", 3)
+def test_folders_that_overlap_widely_are_a_table_but_a_few_copies_train(train):
+    write_photos(Path("photos"), count=10)
+    shutil.copy("photos/animal/cat/0.png", "photos/vehicle/bus/cat.png")
+    train()
+    for top in "kind", "colour":
+        write_photos(Path("both", top), [f"{top} {n}" for n in range(3)], 10)
+    assert "for --dataset table" in refusal("train.py", *train.args[1:], "--data", "both", "--out", "other")
+
+
+def test_a_fine_tune_calls_held_out_only_what_its_start_held_out_too(train):
+    write_photos(Path("photos"), count=20)
+    for start_flags, title in ([], "not in this fine-tune"), (["--hold-out", "animal/dog"], "held out"):
+        train("--out", "first", *start_flags)
+        train("--init", "first/ckpt.pt", "--hold-out", "animal/dog")
+        assert [row for row in scores("run/ckpt.pt")["rows"] if row.endswith(": animal/dog")] == [
+            f"{title}: animal/dog"
+        ]
+        shutil.rmtree("first"), shutil.rmtree("run")
+
+
+def test_the_search_finds_near_duplicates_of_others_and_of_earlier_ones(monkeypatch):
+    monkeypatch.setattr(duplicates, "BLOCK", 3)
     rng = np.random.default_rng(0)
-    others = (rng.integers(40, 140, (300, 1)) + rng.integers(0, 80, (300, looks.CELLS))).astype(np.uint8)
-    copies = (others[::3] + rng.integers(-3, 4, (100, 1)) + rng.integers(-1, 2, (100, looks.CELLS))).astype(np.uint8)
+    others = (rng.integers(40, 140, (300, 1)) + rng.integers(0, 80, (300, CELLS))).astype(np.uint8)
+    copies = (others[::3] + rng.integers(-3, 4, (100, 1)) + rng.integers(-1, 2, (100, CELLS))).astype(np.uint8)
     copies[50:, 7] += 20  # one cell that differs clearly makes another photo
-    assert looks.first_copy(copies, others).tolist() == [*range(0, 150, 3), *[300] * 50]
+    assert duplicates.near_duplicates(copies, others).tolist() == [True] * 50 + [False] * 50
+    both = np.concatenate([others, copies])
+    assert np.flatnonzero(duplicates.near_duplicates(both, others[:0], True)).tolist() == list(range(300, 350))
 
 
 def test_a_node_that_is_held_out_never_trains_and_gets_its_own_rows(train, capsys):
@@ -167,7 +214,7 @@ def test_a_node_that_is_held_out_never_trains_and_gets_its_own_rows(train, capsy
     assert "--hold-out dog is not in the tree" in refusal("train.py", *train.args[1:], "--hold-out", "dog")
     train("--hold-out", "animal/dog", "--steps", 3)
     train("--hold-out", "animal/dog", "--resume")
-    assert set(load("run/ckpt.pt").seen.photos) == {"animal/cat", "vehicle/bus", "vehicle/café car"}
+    assert set(training("run")["photos"]) == {"animal/cat", "vehicle/bus", "vehicle/café car"}
     table = scores("run/ckpt.pt")
     assert table["title"].startswith("12 held-out photos, 2 concepts") and "has changed" not in capsys.readouterr().out
     assert table["rows"]["held out: animal/dog, raw DINOv2 neighbours"]["per_concept"] == 100
@@ -195,9 +242,9 @@ def test_a_class_outside_the_tree_is_named_and_neither_counted_nor_retrieved(hom
     Path("photos/val/animal/cat").rename("photos/val/animal/Katze")
     write_photos(Path("photos/train"), ["vehicle/van"], count=2, seed=7)
     train()
-    output = capsys.readouterr().out
-    assert "not in the tree: animal/Katze" in output and "30 images train and 48 are held out" in output
     assert held_out() == 48
+    output = capsys.readouterr().out
+    assert "not in the tree: animal/Katze" in output and "not in the tree: vehicle/van" in output
 
 
 def test_our_outputs_inside_the_data_folder_are_no_data(train):
@@ -222,4 +269,4 @@ def test_a_val_folder_that_cannot_be_used_does_not_stop_training(train, capsys):
     write_photos(Path("photos/train"))
     write_photos(Path("photos"), ["val"], seed=1)
     train("--final-score")
-    assert "cannot tell how well it does" in capsys.readouterr().out and len(training("run").losses) == 6
+    assert "has no validation set" in capsys.readouterr().out and len(losses("run")) == 6

@@ -16,20 +16,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, ROOT, finish, script, start, torchrun, training, write_photos
+from helpers import CPU, ROOT, finish, losses, script, start, torchrun, write_photos
 from PIL import Image
 
-from experiments.timing import random_batch, random_frozen
+from experiments.bench import random_batch, random_frozen
 from model import VICIS
-from nanovicis import hierarchy
-from nanovicis.checkpoint import load
-from nanovicis.folders import list_images
-from nanovicis.images import read_images
-from nanovicis.machine import Machine
+from nanovicis.checkpoint import load_checkpoint
+from nanovicis.datasets import concept_tree
+from nanovicis.datasets.folders import list_images
+from nanovicis.datasets.images import read_images
+from nanovicis.hardware import wrap_blocks
+from nanovicis.networks.dinov2 import Classifier, DINOv2
+from nanovicis.networks.sd_vae import VAE
 from nanovicis.presets import PRESETS
-from nanovicis.pretrained import VAE, Classifier, DINOv2
 from sample import Sampler
-from train import make_objective, make_optimizers, train_step
+from train import make_optimizers, train_step
 
 pytestmark = pytest.mark.slow
 CASES, RELEASED = os.environ.get("NANOVICIS_CASES"), os.environ.get("NANOVICIS_RELEASED")
@@ -37,7 +38,7 @@ CASES, RELEASED = os.environ.get("NANOVICIS_CASES"), os.environ.get("NANOVICIS_R
 
 def photos(size):
     folder = Path(os.environ.get("NANOVICIS_PHOTOS") or write_photos(Path("photos")))
-    return read_images(list(list_images(folder))[:2], size)
+    return read_images([list_images(folder)[row] for row in (0, 1)], size)
 
 
 def assert_agree(ours, theirs):
@@ -81,18 +82,18 @@ def test_downloaded_weights_load_offline(monkeypatch):
 
 
 def test_wordnet_gives_the_tree_and_places_unseen_classes():
-    names = hierarchy.imagenet_classes()
+    names = concept_tree.imagenet_classes()
     classes = [names[name] for name in ("pug.n.01", "collie.n.01", "lion.n.01", "tiger.n.02", "ambulance.n.01")]
-    tree = hierarchy.from_wordnet(classes).restrict(classes)
+    tree = concept_tree.from_wordnet(classes).restrict(classes)
     assert tree.children["carnivore.n.01"] == ["big_cat.n.01", "dog.n.01"]
-    assert hierarchy.place(tree, "n02084732") == "dog.n.01"  # pooch, which is not in ImageNet-1k
+    assert concept_tree.place(tree, "n02084732") == "dog.n.01"  # pooch, which is not in ImageNet-1k
 
 
 def test_imagenet_trains_is_scored_and_answers_two_objects(home, tiny):
     names = ["pug.n.01", "collie.n.01", "ambulance.n.01", "convertible.n.01"]
-    data = write_photos(Path("imagenet"), [hierarchy.imagenet_classes()[name] for name in names], 20)
+    data = write_photos(Path("imagenet"), [concept_tree.imagenet_classes()[name] for name in names], 20)
     script("train.py", *tiny, "--dataset", "imagenet", "--data", data, "--out", "run")
-    assert {"dog.n.01", "car.n.01"} < set(load("run/ckpt.pt").concepts)
+    assert {"dog.n.01", "car.n.01"} < set(load_checkpoint("run/ckpt.pt")["tree"])
     flags = ["--ckpt", "run/ckpt.pt", "--judge", home / "judge"]
     script("eval.py", *flags, "--json", "out.json")
     assert "copy the query" in json.loads(Path("out.json").read_text())["rows"]
@@ -123,8 +124,8 @@ def test_predictions_score_as_the_authors_code_does(case):
 def test_the_papers_preset_completes_a_step():
     config = replace(PRESETS["L"], sets=1, pairs=2)
     model, batch = VICIS(config), random_batch(config, 1, 2, cached=True)
-    objective = make_objective(model, random_frozen(config, CPU), Machine(recompute=True))
-    loss = train_step(objective, make_optimizers(model, config), [(1, batch)], 1.0)
+    wrap_blocks(model.modules(), compile=False, recompute=True)
+    loss = train_step(model, random_frozen(config, CPU), make_optimizers(model, config, CPU), batch, 0)["loss"]
     assert loss.item() == pytest.approx(2, rel=0.1) and model.generator.out.weight.any()
 
 
@@ -141,12 +142,11 @@ def test_the_blocks_of_a_network_share_one_graph_for_each_shape(monkeypatch, rec
     torch._dynamo.reset()
     original = torch.compile
     monkeypatch.setattr(torch, "compile", lambda *a, **k: original(*a, **k, backend=backend, fullgraph=True))
-    monkeypatch.setattr("nanovicis.parallel.compiler_fault", lambda _: None)
-    machine = Machine(compile=True, recompute=recompute)
-    objective = make_objective(model := VICIS(config), random_frozen(config, CPU), machine)
-    optimizers = make_optimizers(model, config)
-    for size in [2, 3, 4, 5, 6] * 2:
-        train_step(objective, optimizers, [(1, random_batch(config, 2, size, cached=True))], 1.0)
+    model, frozen = VICIS(config), random_frozen(config, CPU)
+    wrap_blocks([*model.modules(), *frozen.encoder.modules()], compile=True, recompute=recompute)
+    optimizers = make_optimizers(model, config, CPU)
+    for step, size in enumerate([2, 3, 4, 5, 6] * 2):
+        train_step(model, frozen, optimizers, random_batch(config, 2, size, cached=True), step)
     assert len(graphs) == 5 + 5 + 1  # the encoder's and the set learner's for each set size, and the generator's
 
 
@@ -187,7 +187,7 @@ def test_inductor_follows_eager_mode_and_its_checkpoint_samples_without_it(home,
     script("train.py", *flags, "--out", "eager")
     launch = torchrun(f"--nproc_per_node={ranks}") if ranks > 1 else []
     finish(start(*launch, ROOT / "train.py", *flags, "--compile", "--out", "compiled"))
-    assert_agree(training("compiled").losses, training("eager").losses)
+    assert_agree(losses("compiled"), losses("eager"))
     inputs = home / "my photos/train/animal/cat", home / "my photos/val/vehicle/bus/0.png"
     ours, eager = (np.stack(Sampler.load(f"{run}/ckpt.pt").generate(*inputs)) for run in ("compiled", "eager"))
     np.testing.assert_allclose(ours.astype(int), eager, atol=2)
@@ -200,25 +200,29 @@ import copy, sys; sys.path.insert(0, {str(ROOT)!r})
 import torch, train
 from dataclasses import replace
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from experiments.timing import random_batch, random_frozen
-from nanovicis import machine, runtime
+from experiments.bench import random_batch, random_frozen
+from nanovicis import cli, distributed, hardware
 from test_vicis import SMALL, woken
 config = replace(SMALL, width=512, depth=4, set_width=512, set_depth=2, feature_dim=64, pairs=2, orthogonal=False)
-frozen = random_frozen(config, machine.pick_compute(machine.Hardware("cpu", "fp32")))
+config = replace(config, sets=4, micro_sets=1)
+frozen = random_frozen(config, hardware.pick_compute(hardware.Hardware("cpu", "fp32")))
 torch.manual_seed(0)
 eager = woken(config := frozen.config)
 compiled, buckets = copy.deepcopy(eager), set()
-objective = train.make_objective(compiled, frozen, machine.Machine(compile=True))
+hardware.wrap_blocks(compiled.modules(), compile=True, recompute=False)
+objective = train.DistributedDataParallel(compiled, gradient_as_bucket_view=True)
+torch.nn.utils.clip_grad_norm_ = lambda *_: None
 objective.register_comm_hook(None, lambda state, bucket: buckets.add(bucket.index()) or allreduce_hook(state, bucket))
 def main():
     for step in range(3):  # DDP sorts its buckets after the first
-        batches = [random_batch(config, 1, 2, cached=True) for _ in range(4)]
-        train.backward(objective, [(1 / 4, batch) for batch in batches[runtime.RANK :: 2]])
-        (sum(map(eager.loss, batches)) / 4).backward()
+        batch = random_batch(config, 4, 2, cached=True)
+        train.train_step(objective, frozen, {{}}, {{name: x[distributed.RANK :: 2] for name, x in batch.items()}}, step)
+        eager(batch)["loss"].backward()
+        torch.manual_seed(step)
         for (name, ours), theirs in zip(compiled.named_parameters(), eager.parameters()):
             assert (ours.grad - theirs.grad).norm() <= 1e-3 * theirs.grad.norm(), name
         compiled.zero_grad(), eager.zero_grad()
     assert len(buckets) >= 4 and torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 3, buckets
-runtime.run_script(main)
+cli.run_script(main)
 """)
     assert "broadcast_buffers" not in finish(start(*torchrun("--nproc_per_node=2"), "compare.py"))

@@ -11,20 +11,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import refusal, scores, script, training
+from helpers import losses, refusal, scores, script
 from PIL import Image
 
-from data import AttributeEpisodes
-from eval import open_model
-from nanovicis.attributes import Attributes
-from nanovicis.cache import Cache
-from nanovicis.catalogue import Table
-from nanovicis.checkpoint import load
-from nanovicis.datasets import Source
-from nanovicis.quiz import Quiz
-from nanovicis.splits import Seen
-from nanovicis.trials import Scoring
-from sample import Opening, Sampler
+from data import AttributeEpisodes, Source, held_out_files, open_dataset, training_files
+from eval import AttributeBenchmark, Scoring, held_out_images, open_model
+from nanovicis.checkpoint import load_checkpoint
+from nanovicis.cli import from_flags
+from nanovicis.datasets import tables
+from nanovicis.datasets.attributes import Attributes
+from nanovicis.datasets.feature_cache import Cache
+from nanovicis.evaluation.retrieval import Gallery
+from nanovicis.files import UserError
+from sample import Sampler
 
 REDS = {"dark": 40, "middle": 130, "bright": 220}
 BLUES = {"low": 40, "mid": 130, "high": 220}
@@ -54,8 +53,12 @@ def rows():
     return write_catalogue(Path("shop"), count=4)
 
 
+def shop(**source):
+    return open_dataset(from_flags(Source, {"dataset": "table", "data": "shop"} | source), Cache(Path("cache")))
+
+
 def listed(split="train", **source):
-    files = Table(Source(data=Path("shop"), **source), Cache("cache"), Seen(), {}).listing(split)
+    files = shop(**source).listing(split)
     return {files.path(row).stem: json.loads(label) for row, label in enumerate(files.labels())}
 
 
@@ -92,24 +95,23 @@ def test_what_is_untidy_is_counted_and_left_out(rows, capsys):
     assert found["0"] == found["2"] == found["3"] == {"red": "dark"} and not {"1", "4"} & set(found)
     for words in "1 row(s) with no picture", "1 picture(s) with no row", "1 row(s) with more cells":
         assert words in output
-    assert "blue: 3 values on 35 pictures, leaving out 1 rare value(s) in 1 cell(s) and 2 empty cell(s)" in output
+    assert "blue: 3 values on 36 pictures; 3 have a rare one or none" in output
 
 
 @pytest.mark.parametrize(
     ("extra", "options", "cause"),
     [
-        ("images/0.png,bright,low\n", {}, "line 74, and line 2 differ on images/0.png"),
         ('images/0.png,"dark,low\nimages/1.png,dark,low\n', {}, "quote that does not close, at or after line 74"),
         ("", {"attributes": ["red", "green"]}, "needs one column green, and has 0"),
         ("", {"attributes": ["red", "note"]}, "note has no two values"),
         ("", {"attributes": ["red"]}, "gives 1 attribute"),
-        ("", {"table": Path("none.csv")}, "none.csv is not a file"),
+        ("", {"table": Path("none.csv")}, "Cannot read none.csv"),
     ],
 )
 def test_a_bad_table_gets_one_sentence(rows, extra, options, cause):
     with open("shop/metadata.csv", "a") as file:
         file.write(extra)
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(UserError, match=cause):
         listed(**options)
 
 
@@ -120,11 +122,11 @@ def test_numbers_of_rows_are_not_taken_for_names_of_pictures(rows, first, named)
     header = ["Unnamed: 0", "red", "blue", "image"]
     write_table(Path("shop"), [[n, *row] for n, row in enumerate(saved, first)], header)
     assert listed() == expected(rows)
-    write_table(Path("shop"), [[n, *row] for n, row in enumerate(saved, first) if n != 5], header)
-    with pytest.raises(ValueError, match="Unnamed: 0 and image name different pictures"):
+    write_table(Path("shop"), [[n, *row[:2]] for n, row in enumerate(saved, first)], header[:3])
+    with pytest.raises(UserError, match="No column"):
         listed()
     write_table(Path("shop"), [row[:2] for row in saved], header[1:3])
-    with pytest.raises(ValueError, match=r"No column of shop/metadata.csv names a picture"):
+    with pytest.raises(UserError, match=r"No column of shop/metadata.csv names a picture"):
         listed()
 
 
@@ -137,7 +139,8 @@ def test_splits_have_their_own_tables_or_share_one(rows):
     for split in "train", "test":
         shutil.copytree("shop/images", f"shop/{split}/images")
     shutil.rmtree("shop/images")
-    with pytest.raises(ValueError, match=r"may be test/images/0.png or train/images/0.png"):
+    shutil.copy("shop/train/images/1.png", "shop/test/images/0.png")
+    with pytest.raises(UserError, match=r"may be test/images/0.png or train/images/0.png"):
         listed()
     write_table(Path("shop"), [[f"{'train' if n else 'test'}/{name}", *rest] for n, (name, *rest) in enumerate(rows)])
     assert (listed(), listed("val")) == (expected(rows[1:]), expected(rows[:1]))
@@ -195,7 +198,7 @@ def test_retrieval_and_ranking_follow_the_attribute_that_the_set_agrees_on(train
         phases = images[:, ::2].float().mean((2, 3))[..., None] * torch.arange(1, 5) * torch.pi / 270
         return torch.cat([phases.cos(), phases.sin()], dim=2).flatten(1)[:, None]
 
-    monkeypatch.setattr("nanovicis.pretrained.DINOv2.forward", waves)
+    monkeypatch.setattr("nanovicis.networks.dinov2.DINOv2.forward", waves)
     shutil.rmtree("shop")
     write_catalogue(Path("shop"), count=36)  # so that each pair of values has held-out photos to retrieve
     script(*train, "--latent-channels", 4, "--steps", 400, "--sets", 16, "--pairs", 4, "--flow-steps", 8)
@@ -224,7 +227,7 @@ def test_preset_small_draws_is_judged_resumes_and_finds_its_table_again(home, tr
         home / "vae",
         "--image-size",
         32,
-        "--decay",
+        "--lr-decay",
         0,
     ]
     script(*flags, "--out", "unbroken")
@@ -232,13 +235,14 @@ def test_preset_small_draws_is_judged_resumes_and_finds_its_table_again(home, tr
     assert "86 images train and 22 are held out" in capsys.readouterr().out and Path("run/samples.png").exists()
     table.write_text(table.read_text().replace("images/0.png,dark", "images/0.png,bright"))
     script(*flags, "--resume")
-    assert "1 photo(s) moved to" in capsys.readouterr().out and training("run").losses.equal(
-        training("unbroken").losses
-    )
+    assert "and 1 moved to" in capsys.readouterr().out and losses("run").equal(losses("unbroken"))
     assert "has --attributes blue red" in refusal(*flags, "--resume", "--attributes", "red", "note")
-    assert load("run/ckpt.pt").concepts["red"] == ["red bright", "red dark", "red middle"]
+    assert load_checkpoint("run/ckpt.pt")["tree"]["red"] == ["red bright", "red dark", "red middle"]
     report = scores("run/ckpt.pt", "--data", Path("shop").rename("moved"))
-    assert "fitted on the training photos" in report["title"] and "right on blue 100%" in report["notes"][1]
+    assert (
+        "fitted on the training photos" in report["title"]
+        and report["rows"]["one concept, copy the query"]["accuracy"] > 90
+    )
 
 
 def test_an_attribute_that_is_held_out_gets_its_own_rows(train):
@@ -255,18 +259,133 @@ def test_a_column_of_splits_is_the_split_and_no_attribute():
     write_table(Path("shop"), marked)
     assert listed("val") == expected(rows[::6])
     assert listed() == expected(row for n, row in enumerate(rows[:-1]) if n % 6)
-    write_table(Path("shop"), [*marked, [*rows[0][:3], "train"]])
-    with pytest.raises(ValueError, match=r"and line 2 differ on images/0.png"):
+
+
+@pytest.mark.parametrize(
+    ("heading", "marks"),
+    [
+        ("partition", "012"),
+        ("Set", ["0.0", "1.0", "2.0"]),
+        ("x", ["train", "eval", "test"]),
+        ("subset", ["Training", "dev", "?"]),
+    ],
+)
+def test_a_split_is_known_by_its_heading_or_its_cells_and_unused_rows_are_counted(heading, marks, capsys):
+    rows = write_catalogue(Path("shop"), count=6)
+    write_table(
+        Path("shop"), [[*row[:3], marks[max(0, n % 6 - 3)]] for n, row in enumerate(rows)], [*HEADER[:3], heading]
+    )
+    assert listed() == expected(row for n, row in enumerate(rows) if n % 6 < 4) and listed("val") == expected(
+        rows[4::6]
+    )
+    assert "Leaving out 9 picture(s) of another split" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("marks", ["011", "ABB", "01234"])
+def test_a_split_that_could_be_read_two_ways_is_refused(rows, marks):
+    write_table(Path("shop"), [[*row[:3], marks[n % len(marks)]] for n, row in enumerate(rows)], [*HEADER[:3], "split"])
+    with pytest.raises(UserError, match="split seems to be the split"):
         listed()
 
 
-@pytest.mark.parametrize(("other", "held_out"), [("dev", "dev"), ("test", "val")])
-def test_rows_of_a_split_that_is_not_used_are_counted(other, held_out, capsys):
-    rows = write_catalogue(Path("shop"), count=6)
-    marked = [[*row[:3], {0: other, 1: held_out}.get(n % 6, "train")] for n, row in enumerate(rows)]
-    write_table(Path("shop"), marked, [*HEADER[:3], "split"])
-    assert listed() == expected(row for n, row in enumerate(rows) if n % 6 > 1)
-    assert f"Leaving out {18 if other == 'dev' else 9} picture(s)" in capsys.readouterr().out
+def test_each_split_may_have_its_own_table_with_its_own_spellings():
+    rows = write_catalogue(Path("shop"))
+    number = {red: n for n, red in enumerate(REDS)}
+    one = write_table(Path(), [[a, f"{number[b]}.0", f"{c};x"] for a, b, c, _ in rows[9:]], HEADER[:3], "train.csv")
+    two = write_table(
+        Path(), [[a, number[b], f"x; {c}"] for a, b, c, _ in rows[:9]], ["file_name", "RED", "blue"], "val.csv"
+    )
+    assert len(listed(table=[one, two])) == 99
+    assert listed("val", table=[one, two]) == {str(n): {"red": "0.0", "blue": "low;x"} for n in range(9)}
+    with pytest.raises(UserError, match="Nothing says which split"):
+        listed(table=[one.rename("a.csv"), two.rename("b.csv")])
+
+
+def test_columns_that_name_different_pictures_or_none_are_refused(rows):
+    write_table(Path("shop"), [[n, *row[1:3], 35 - n] for n, row in enumerate(rows)], ["id", "red", "blue", "rank"])
+    with pytest.raises(UserError, match="id and rank name different pictures"):
+        listed()
+    exported = [[35 - n, f"/upload/ab12-{n}.png", *row[1:3]] for n, row in enumerate(rows)]
+    write_table(Path("shop"), exported, ["id", "image", "red", "blue"])
+    with pytest.raises(UserError, match=r"image has /upload/ab12-0.png, and a file is called images/0.png"):
+        listed()
+
+
+@pytest.mark.parametrize("header", [["red", "blue"], ["", "red", "blue"], ["id", "red", "blue"]])
+@pytest.mark.parametrize("name", ["{}.PNG", "{:04}", "{}.0"])
+def test_names_join_however_a_spreadsheet_spelled_them(rows, header, name, capsys):
+    write_table(Path("shop"), [[name.format(n), *row[1:3]] for n, row in enumerate(rows)], header)
+    if header[0] != "id" and name != "{}.PNG":  # numbers under no heading may only count the rows
+        with pytest.raises(UserError, match="call the right column file_name"):
+            listed()
+    else:
+        assert (
+            listed() == expected(rows) and f"{name.format(0)}, dark, low is of images/0.png" in capsys.readouterr().out
+        )
+
+
+@pytest.mark.parametrize(("encoding", "delimiter"), [("cp1252", ";"), ("utf-16", "\t")])
+def test_excels_encodings_are_read_and_named(rows, encoding, delimiter, capsys):
+    write_table(Path("shop"), [[*row[:3], "it\u2019s a café"] for row in rows], encoding=encoding, delimiter=delimiter)
+    assert listed() == expected(rows) and "Reading shop/metadata.csv as" in capsys.readouterr().out
+
+
+def test_json_lines_are_read_and_other_files_get_their_cause(rows):
+    for text, cause in (
+        ("file_name red blue\n0.png dark low\n", "no cells parted"),
+        ("0.png,a,b\n1.png,a,b", "no header"),
+    ):
+        Path("shop/metadata.csv").write_text(text)
+        with pytest.raises(UserError, match=cause):
+            listed()
+    Path("shop/metadata.csv").unlink()
+    Path("shop/metadata.jsonl").write_text(
+        "".join(json.dumps(dict(zip(HEADER, row, strict=True))) + "\n" for row in rows)
+    )
+    assert listed() == expected(rows)
+
+
+def test_an_archive_that_holds_each_photo_twice_is_read_once(rows):
+    shutil.copytree("shop/images", "shop/archive/images")
+    write_table(Path("shop"), [[n, *row[1:]] for n, row in enumerate(rows)], ["id", *HEADER[1:]])
+    assert listed() == expected(rows)
+
+
+def test_a_column_of_one_name_for_every_item_costs_one_lookup_a_row(rows, monkeypatch):
+    for n, row in enumerate(rows):
+        Path(f"shop/item{n}").mkdir()
+        Path("shop", row[0]).rename(f"shop/item{n}/front.png")
+    write_table(
+        Path("shop"),
+        [["front.png", f"item{n}/front.png", *row[1:3]] for n, row in enumerate(rows)],
+        ["view", "path", *HEADER[1:3]],
+    )
+    found, find = [], tables.Names.find
+    monkeypatch.setattr(tables.Names, "find", lambda *inputs: found.append(find(*inputs)) or found[-1])
+    assert len(shop().listing("train")) == 36 and len({id(paths) for paths in found if len(paths) > 1}) == 1
+
+
+def test_look_alikes_train_and_a_picture_with_conflicting_rows_does_not(rows, capsys):
+    for n, row in enumerate(rows[:12]):
+        Image.new("RGB", (9, 9), (99, 99, 99 + n)).save(Path("shop", row[0]))
+    for row in rows[13], rows[20], rows[30]:
+        shutil.copy(Path("shop", rows[12][0]), Path("shop", row[0]))
+    dataset = shop()
+    files = training_files(dataset)
+    dataset.seen = dataset.seen.adding(files)
+    used = {int(files.path(row).stem) for row in [*files.rows(), *held_out_files(dataset).rows()]}
+    assert used == set(range(36)) - {12, 13, 20, 30} and "3 row(s) that give one picture" in capsys.readouterr().out
+
+
+def test_the_photos_of_an_item_stay_together_and_none_is_retrieved_for_another(train):
+    rows = write_catalogue(Path("items"), count=24)
+    write_table(Path("items"), [[*row[:3], f"A{n // 3}"] for n, row in enumerate(rows)])
+    script(*train, "--data", "items", "--latent-channels", 4, "--steps", 1)
+    images = held_out_images(*open_model({"ckpt": "run/ckpt.pt"}))
+    items = {row: int(images.files.path(row).stem) // 3 for row in images.rows.tolist()}
+    assert set(Counter(items.values()).values()) == {3} and len(items) == 45
+    found = Gallery(images).neighbours(images.latents(list(items)), [[row] for row in items], 99)
+    assert [{items[row] for row in rows} for rows in found] == [set(items.values()) - {item} for item in items.values()]
 
 
 def test_a_wrong_context_never_agrees_on_the_concept_even_through_another_attribute(train):
@@ -274,12 +393,12 @@ def test_a_wrong_context_never_agrees_on_the_concept_even_through_another_attrib
     rows = [[*row[:3], "dark" if row[1] == "dark" else "light"] for row in rows]  # the note follows from red
     write_table(Path("nested"), rows)
     script(*train, "--data", "nested", "--latent-channels", 4, "--steps", 1)
-    quiz = Quiz(*open_model(Opening(ckpt=Path("run/ckpt.pt")), Source()), Scoring(), None)
+    sampler, dataset = open_model({"ckpt": "run/ckpt.pt"})
+    sets = dataset.episodes((images := held_out_images(sampler, dataset)).files)
     for title in "note", "red", "blue", "blue+note":
-        concept = quiz.table.named(title)
-        questions = quiz.draw([concept], wrong_context=True)
-        assert all(quiz.table.varying(question.context) & set(concept) for question in questions)
-        assert len(questions) == quiz.queries
+        concept = sets.table.named(title)
+        trials = list(AttributeBenchmark(title, [concept], sets, images, Scoring()).draw(wrong_context=True))
+        assert len(trials) == 100 and all(sets.table.varying(trial.context) & set(concept) for trial in trials)
 
 
 def test_a_fine_tune_keeps_the_data_that_its_flags_leave_open(home, train):
@@ -287,6 +406,6 @@ def test_a_fine_tune_keeps_the_data_that_its_flags_leave_open(home, train):
     table = write_table(Path("other"), rows, name="goods.csv")
     script(*train, "--data", "other", "--table", table, "--attributes", "red", "blue", "--latent-channels", 4)
     script("train.py", "--init", "run/ckpt.pt", "--cache", home / "cache", "--steps", 1)
-    first, tuned = load("run/ckpt.pt"), load("runs/table/ckpt.pt")
-    assert (tuned.dataset, tuned.table, tuned.concepts) == ("table", "goods.csv", first.concepts)
-    assert tuned.seen.folder == first.seen.folder
+    first, tuned = load_checkpoint("run/ckpt.pt"), load_checkpoint("runs/table/ckpt.pt")
+    assert (tuned["dataset"], tuned["tables"], tuned["tree"]) == ("table", ["goods.csv"], first["tree"])
+    assert tuned["data"] == first["data"]

@@ -5,31 +5,20 @@ import hashlib
 import shutil
 import socket
 import sys
-from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
-from helpers import finish, refusal, start, toy_with_backgrounds
+from helpers import finish, refusal, script, start, toy_with_backgrounds
 from PIL import Image
 
-from data import DATASETS
-from eval import score_attributes
-from nanovicis import hierarchy
-from nanovicis.cache import Cache
-from nanovicis.checkpoint import load
-from nanovicis.datasets import Source
-from nanovicis.folders import list_split
-from nanovicis.presets import PRESETS
-from nanovicis.run import resolved
-from nanovicis.splits import Seen
-from nanovicis.trials import Scoring
+from eval import Scoring, evaluate, open_model
+from nanovicis.checkpoint import load_checkpoint
+from nanovicis.datasets import concept_tree
+from nanovicis.datasets.feature_cache import Images
+from nanovicis.datasets.folders import list_split
 from toy import make_fashion
-from toy.dataset import Toy
 from toy.judge import clean_pictures
-from toy.make_shapes import ATTRIBUTES
 
 
 def test_an_attribute_added_to_the_table_reaches_training_the_judge_and_the_score():
@@ -40,7 +29,9 @@ def test_an_attribute_added_to_the_table_reaches_training_the_judge_and_the_scor
     finish(start("-c", f"import sys; sys.path.insert(0, 'clone'); {check}"))
     assert "Drew 9450 pictures" in finish(start(clone / "toy/make_shapes.py"))
     finish(start(clone / "train.py", "--steps", 1, "--fit-steps", 1, "--no-final-score"))
-    assert len(load("runs/toy/ckpt.pt").concepts["background"]) == 3
+    assert len(load_checkpoint("runs/toy/ckpt.pt")["tree"]["background"]) == 3
+    steps = "import sys; sys.path.insert(0, 'clone'); from data import Toy; print(Toy.steps_factor)"
+    assert finish(start("-c", steps)).strip() == "1.75"
     assert "not trained on the attributes" in refusal("eval.py", "--ckpt", "runs/toy/ckpt.pt")
 
 
@@ -51,17 +42,13 @@ def test_pictures_of_an_earlier_table_are_refused(home, toy):
     assert "is not what toy/make_shapes.py draws now" in refusal("train.py", *toy, "--data", stale)
 
 
-def test_the_score_of_a_model_that_copies_its_query(home, toy):
-    dataset = Toy(Source(data=home / "toy"), Cache(home / "cache"), Seen(), {})
-    files, pixels = dataset.held_out(), clean_pictures().flatten(1)
-    images = SimpleNamespace(
-        files=files, rows=files.rows(), tokens=torch.tensor, features=lambda rows: 1.0 * pixels[rows]
-    )
-    images.pictures = lambda rows, _: clean_pictures()[rows]
-    frozen = SimpleNamespace(features=lambda x: x.flatten(1), decode=lambda x: x.view(-1, 3, 36, 36), retrieves=False)
-    sampler = SimpleNamespace(config=replace(PRESETS["toy"], hold_out="shape+colour"), frozen=frozen)
+def test_the_score_of_a_model_that_copies_its_query(home, toy, monkeypatch):
+    script("train.py", *toy, "--hold-out", "shape+colour", "--out", "run", "--steps", 1)
+    sampler, dataset = open_model({"ckpt": "run/ckpt.pt", "cache": home / "cache"})
+    monkeypatch.setattr(Images, "features", lambda _, rows: 1.0 * clean_pictures()[np.asarray(rows)].flatten(1))
+    sampler.frozen.features, sampler.frozen.decode = lambda x: x.flatten(1), lambda x: x.view(-1, 3, 36, 36)
     sampler.latents = lambda _, queries, samples, *__: queries.repeat_interleave(samples, dim=0)
-    table = score_attributes(sampler, dataset, images, Scoring(episodes=5, queries=20, effort=1)).rows
+    table = evaluate(sampler, dataset, Scoring(episodes=5, queries=20)).rows
     assert table["held out: shape + colour"]["accuracy"] == 100 and "  shape + colour" not in table
     assert table["held out: shape + colour, chance"]["accuracy"] == 2
     assert (table["three concepts"]["accuracy"], table["three concepts"]["entropy"]) == (100, 0)
@@ -89,13 +76,4 @@ def test_fashion_is_downloaded_checked_and_sorted_into_its_tree(monkeypatch):
     files = list_split(Path("data/fashion"), "train", True)
     assert len(files) == 20 and len(list_split(Path("data/fashion"), "val", True)) == 10
     assert Image.open(files[files.classes["shoes/sneaker"][0]]).getpixel((3, 3)) == 20 * 7
-    assert len(hierarchy.from_folders(files.classes).children) == 4
-
-
-@pytest.mark.parametrize(("added", "steps"), [({}, 4000), ({"background": ["black", "navy"]}, 7000)])
-def test_the_default_steps_grow_with_the_attributes(toy, monkeypatch, added, steps):
-    monkeypatch.setattr("toy.dataset.ATTRIBUTES", ATTRIBUTES | added)
-    monkeypatch.setattr("nanovicis.run.first_look", lambda *_: 2835)
-    for given, expected in ({}, steps), ({"steps": 300}, 300):
-        with resolved({"data": toy[1], **given}, "VICIS", DATASETS) as run:
-            assert (run.config.steps, run.length) == (expected, expected / steps)
+    assert len(concept_tree.from_folders(files.classes).children) == 4

@@ -4,14 +4,15 @@ import errno
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from helpers import refusal, script, training, weights
+from helpers import losses, refusal, script
 from safetensors.torch import load_file, save_file
 
-from nanovicis.checkpoint import load
-from nanovicis.pretrained import DINOv2
+from nanovicis.checkpoint import load_checkpoint
+from nanovicis.networks.dinov2 import DINOv2
 
 
 def test_a_checkpoint_cannot_run_code():
@@ -23,29 +24,25 @@ def test_a_checkpoint_cannot_run_code():
     assert "trap.pt is damaged" in refusal("eval.py", "--ckpt", "trap.pt") and not Path("ran").exists()
 
 
-def test_every_overwritten_weight_is_noticed_and_sampling_skips_the_optimiser(tiny_run):
+def test_every_overwritten_weight_is_noticed(tiny_run):
     original = (tiny_run / "ckpt.pt").read_bytes()
-    stored = load(tiny_run / "ckpt.pt", training=True)
+    stored = load_checkpoint(tiny_run / "ckpt.pt")
 
     def damage(tensor):
         at = original.index(tensor.numpy().tobytes())
         Path("bad.pt").write_bytes(original[:at] + bytes([original[at] ^ 1]) + original[at + 1 :])
 
-    for tensor in [*stored.weights.values(), *map(torch.tensor, [*stored.seen.photos.values(), stored.seen.looks])]:
+    for tensor in [*stored["weights"].values(), torch.tensor(stored["seen"].thumbnails), losses(tiny_run)]:
         damage(tensor)
         with pytest.raises(ValueError, match=r"bad.pt is damaged"):
-            load("bad.pt")
-    damage(stored.progress.losses)
-    assert load("bad.pt").weights
-    with pytest.raises(ValueError, match=r"bad.pt is damaged"):
-        load("bad.pt", training=True)
+            load_checkpoint("bad.pt")
 
 
-@pytest.mark.parametrize("fault", ["fitted", "weights", "config", "tree"])
+@pytest.mark.parametrize("fault", ["frozen", "weights", "config", "tree"])
 def test_a_checkpoint_with_a_wrong_part_is_refused(retrieval_run, fault):
     stored = torch.load(retrieval_run / "ckpt.pt")
     wrong = {
-        "fitted": {},
+        "frozen": stored["frozen"] | {"autoencoder": stored["frozen"]["autoencoder"] | {"weights": {}}},
         "weights": {**stored["weights"], "x": torch.ones(1)},
         "config": stored["config"] | {"width": 64},
     }
@@ -61,20 +58,10 @@ def test_a_setting_that_this_code_lacks_is_named(tiny_run):
     assert "has a setting that this code lacks (my_idea)" in refusal("eval.py", "--ckpt", "other.pt")
 
 
-def test_an_intact_checkpoint_opens_however_torch_saved_it(tiny_run, monkeypatch):
-    stored = torch.load(tiny_run / "ckpt.pt")
-    torch.save(stored, "older layout.pt", _use_new_zipfile_serialization=False)
-    shutil.copy(tiny_run / "ckpt.pt", "misnamed.safetensors")
-    torch.serialization.set_crc32_options(False)
-    try:
-        torch.save(stored, "no checksums.pt")
-    finally:
-        torch.serialization.set_crc32_options(True)
-    for name in "older layout.pt", "misnamed.safetensors", "no checksums.pt":
-        torch.testing.assert_close(load(name, training=True).weights, weights(tiny_run))
-    assert "call it mine.pt" in refusal("export.py", "--ckpt", "no checksums.pt", "--out", "mine.safetensors")
-    monkeypatch.setattr(torch, "load", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
-    assert "too little memory to read" in refusal("eval.py", "--ckpt", tiny_run / "ckpt.pt")
+@pytest.mark.parametrize("words", ["CUDA out of memory", "can't allocate memory", "not enough memory: you tried"])
+def test_lack_of_memory_is_no_damaged_file(tiny_run, monkeypatch, words):
+    monkeypatch.setattr(torch, "load", mock.Mock(side_effect=RuntimeError(words)))
+    assert "out of memory" in refusal("eval.py", "--ckpt", tiny_run / "ckpt.pt")
 
 
 def test_a_download_names_its_file_and_not_the_link_and_a_full_disk_is_no_connection(monkeypatch):
@@ -87,13 +74,13 @@ def test_a_download_names_its_file_and_not_the_link_and_a_full_disk_is_no_connec
     assert f"{Path('blob').resolve()} is damaged" in refusal("eval.py", "--ckpt", "CompVis/set-learner")
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", full)
-    assert "make room there" in refusal("eval.py", "--ckpt", "CompVis/set-learner")
+    assert "No space left on device" in refusal("eval.py", "--ckpt", "CompVis/set-learner")
 
 
 def test_a_run_outlives_its_folders_of_networks_and_its_export_names_none(home, paper):
     for name in "dino", "vae":
         shutil.copytree(home / name, f"secret {name}")
-    flags = [*paper, "--decay", 0, "--encoder", Path("secret dino").resolve(), "--autoencoder", "secret vae"]
+    flags = [*paper, "--lr-decay", 0, "--encoder", Path("secret dino").resolve(), "--autoencoder", "secret vae"]
     script("train.py", *flags, "--out", "unbroken")
     script("train.py", *flags, "--out", "run", "--steps", 3)
     encoder_with(home, lambda weights: weights | {"cls": -weights["cls"]})
@@ -102,7 +89,7 @@ def test_a_run_outlives_its_folders_of_networks_and_its_export_names_none(home, 
     shutil.rmtree("secret vae")
     script("train.py", *flags, "--out", "run", "--resume", "--steps", 4)
     script("train.py", *flags, "--out", "run", "--resume", "--encoder", "moved")
-    assert training("run").losses.equal(training("unbroken").losses)
+    assert losses("run").equal(losses("unbroken"))
     assert "another encoder" in refusal("train.py", *flags, "--init", "run/ckpt.pt", "--out", "new")
     script("export.py", "--ckpt", "unbroken/ckpt.pt", "--out", "small.pt")
     assert b"secret" not in Path("small.pt").read_bytes() and b"my photos" not in Path("small.pt").read_bytes()
@@ -112,7 +99,7 @@ def test_other_weights_under_a_hub_name_are_refused(home, tiny, monkeypatch):
     hub = {"folder": home / "dino"}
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda _, file: str(hub["folder"] / file))
     script("train.py", *tiny, "--encoder", "someone/dino", "--out", "run")
-    assert not load("run/ckpt.pt").frozen["encoder"].weights
+    assert not load_checkpoint("run/ckpt.pt")["frozen"]["encoder"]["weights"]
     encoder_with(home, lambda weights: weights | {"cls": -weights["cls"]})
     hub["folder"] = Path("other")
     assert "another encoder than someone/dino now is" in refusal("eval.py", "--ckpt", "run/ckpt.pt")

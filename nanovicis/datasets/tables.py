@@ -7,6 +7,7 @@ import filecmp
 import json
 import posixpath
 import re
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -92,8 +93,9 @@ def key_column(sheet: Sheet, names: Names) -> int:
             f"In {sheet.path}, {sheet.header[key]} and {sheet.header[rivals[0]]} name different pictures: "
             "call the right one file_name."
         )
-    cell, path = next((cell, path) for cell, path in zip(columns[key], joins[key], strict=True) if path)
-    print0(f"In {sheet.path}, column {sheet.header[key] or key + 1} names the pictures: {cell} is {path}.")
+    row, path = next((row, path) for row, path in zip(sheet.rows.values(), joins[key], strict=True) if path)
+    shown = textwrap.shorten(", ".join(row), 100)
+    print0(f"In {sheet.path}, column {sheet.header[key] or key + 1} names the pictures: the row {shown} is of {path}.")
     return key
 
 
@@ -130,6 +132,7 @@ def read_entries(root: Path, tables: Sequence[Path], attributes: Sequence[str]) 
         raise UserError(f"{root} holds no images: check --data.")
     tops = {f"{folder.relative_to(root).as_posix()}/": split for split, folder in find_splits(root).items()}
     entries, lost, overlong = [], [], []
+    unnamed = set(paths)
     headings: dict[str, str] = {}
     for sheet in map(read_sheet, tables):
         here = sheet.path.resolve().parent
@@ -140,13 +143,14 @@ def read_entries(root: Path, tables: Sequence[Path], attributes: Sequence[str]) 
         split = split_column(sheet, sorted(set(others) - set(map(sheet.column, attributes))))
         columns = {sheet.header[i].casefold(): i for i in reversed(others) if i != split}
         headings = {name: sheet.header[i] for name, i in columns.items()} | headings
-        its_split = (split_of(sheet.path.name.partition(".")[0]) or split_of(here.name)) if len(tables) > 1 else None
+        its_split = split_of(sheet.path.name.partition(".")[0]) if len(tables) > 1 else None
         overlong += [f"{sheet.path} line {line}" for line in sheet.overlong]
         for line, row in sheet.rows.items():
             if not (found := names.find(row[key])):
                 lost.append(f"{row[key]} ({sheet.path} line {line})")
                 continue
-            path, *twins = found
+            unnamed.difference_update(found)
+            path, *twins = found  # an archive may hold a picture twice
             if other := next((twin for twin in twins if not filecmp.cmp(root / path, root / twin, False)), None):
                 raise UserError(f"{sheet.path}, line {line}: {row[key]} may be {path} or {other}; give its path.")
             by_folder = next((name for top, name in tops.items() if path.startswith(top)), None)
@@ -154,7 +158,7 @@ def read_entries(root: Path, tables: Sequence[Path], attributes: Sequence[str]) 
             entries.append(Entry(path, (its_split or by_folder) if split is None else split_of(row[split]), cells))
     leave_out(overlong, "row(s) with more cells than headings")
     leave_out(lost, "row(s) with no picture")
-    leave_out(sorted(set(paths) - {entry.path for entry in entries}), "picture(s) with no row")
+    leave_out(sorted(unnamed), "picture(s) with no row")
     return entries, headings
 
 

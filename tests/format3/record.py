@@ -1,37 +1,22 @@
-"""How the files of this folder were made. It runs only at commit 98b097a.
+"""How the files of this folder were made. It runs only at commit 98b097a, with today's `write_goods` in helpers.py.
 
 cd EMPTY_FOLDER && PYTHONPATH=CLONE:CLONE/tests python record.py OUT
 
 Each checkpoint comes with what that commit computed from it: samples, scores, and the losses of three more steps.
 """
 
-import itertools
 import sys
 from pathlib import Path
 
 import numpy as np
 import torch
-from helpers import scores, script, training, write_networks, write_pairs, write_photos
-from PIL import Image
+from helpers import scores, script, training, write_goods, write_networks, write_pairs, write_photos
 
 from experiments.transformations import Transformations
 from experiments.visual_prompting import VisualPrompting
 from model import VICIS
 from nanovicis.checkpoint import load
 from sample import Opening, Sampler
-
-
-def write_goods(root):
-    """A table of 3 x 3 x 12 noisy colours. Every ninth picture is there twice, the second time a shade lighter."""
-    root.mkdir()
-    rng, lines = np.random.RandomState(0), ["file_name,red,blue"]
-    for n, (red, blue, _) in enumerate(itertools.product([40, 130, 215], [40, 130, 215], range(12))):
-        pixels = np.array([red, 128, blue]) + rng.uniform(-35, 35, (30, 30, 3))
-        for name, lighter in [(f"{n}.bmp", 0), (f"{n}b.bmp", 2)][: 1 if n % 9 else 2]:
-            Image.fromarray((pixels + lighter).astype(np.uint8)).save(root / name)
-            lines.append(f"{name},r{red},b{blue}")
-    (root / "goods.csv").write_text("\n".join(lines))
-
 
 SMALL = "--width 8 --depth 1 --set-width 8 --set-depth 1 --head-dim 4 --adapter-width 8 --direction-dim 8"
 SMALL += " --sets 4 --pairs 2 --steps 40 --warmup 2 --flow-steps 4 --lr 0.02 --no-final-score"
