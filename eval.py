@@ -203,6 +203,8 @@ class TreeBenchmark:
 
     def __init__(self, dataset: Photos, images: Images, scoring: Scoring, held_out_name: str = ""):
         """The tasks are those that the model was trained for; or, under a `held_out_name`, those of its --hold-out."""
+        if scoring.noise >= scoring.set_size:
+            raise UserError("--noise would replace the whole set: lower it, or raise --set-size.")
         config = images.frozen.config
         self.name = held_out_name
         self.scoring = scoring
@@ -380,8 +382,6 @@ def held_out_images(sampler: Sampler, dataset: Dataset) -> Images:
 @torch.no_grad()
 def evaluate(sampler: Sampler, dataset: Dataset, scoring: Scoring, judge: Judge | None = None) -> Report:
     """The table of scores, on images that the model has not learned from."""
-    if scoring.noise >= scoring.set_size:
-        raise UserError("--noise would replace the whole set: lower it, or raise --set-size.")
     if scoring.guidance is None:
         scoring = replace(scoring, guidance=sampler.config.eval_guidance)
     images = held_out_images(sampler, dataset)
