@@ -396,8 +396,8 @@ class Table(Dataset):
         if self.known and asked and asked != {name.casefold() for name in self.known}:
             raise UserError(f"The model has --attributes {' '.join(self.known)}: keep that, or fine-tune with --init.")
         folders = self.root, *find_splits(self.root).values()
-        usual = [folder / f"metadata.{suffix}" for folder in folders for suffix in ("csv", "jsonl")]
-        if not (tables := self.source.table or list(filter(Path.exists, usual))):
+        usual = [next(filter(Path.exists, [x / "metadata.csv", x / "metadata.jsonl"]), None) for x in folders]
+        if not (tables := self.source.table or list(filter(None, usual))):
             raise UserError(f"{self.root} has no metadata.csv: pass --table with the CSV of its pictures.")
         return read_table(self.root, tables, self.source.attributes, self.known_values)
 

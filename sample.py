@@ -239,6 +239,8 @@ def write_ranking(sampler: Sampler, context: list[Picture], request: Request, im
 
 def write_samples(sampler: Sampler, context: list[Picture], request: Request, paths: list[Path], out: Path) -> None:
     inputs = {Path(str(path)).resolve() for path in [*context, request.query]}
+    if request.gallery and request.gallery.resolve() == request.out.resolve():
+        raise UserError(f"The samples would replace photos of the gallery {request.out}: choose another --out.")
     if clashes := [path for path in [*paths, out] if path.resolve() in inputs]:
         raise UserError(f"The output would overwrite the input {clashes[0]}: choose another --out.")
     earlier = [path for path in request.out.glob("*.png") if is_ours(path, "sample") and path.resolve() not in inputs]

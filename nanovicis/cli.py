@@ -28,7 +28,7 @@ def value_type(setting: Field[Any]) -> Any:
 
 def checked(setting: Field[Any], value: Any) -> Any:
     """A value from a flag or from Python, as its setting's type and within its range."""
-    if value is None:
+    if value is None is setting.default:
         return None
     kind, rules = value_type(setting), setting.metadata
     value = kind(value)

@@ -195,3 +195,10 @@ def test_a_photo_that_lies_in_two_folders_is_retrieved_once(home, retrieval_run,
         shutil.copytree(home / "my photos/val/animal/dog/pug", f"gallery/{copy}")
     pictures = Sampler.load(retrieval_run / "ckpt.pt", "gallery").generate(flags[3], flags[5], 4)
     assert len({picture.tobytes() for picture in pictures}) == 4
+
+
+def test_a_gallery_is_not_replaced_by_what_is_found_in_it(home, retrieval_run, flags):
+    flags = [*flags, "--ckpt", retrieval_run / "ckpt.pt"]
+    script("sample.py", *flags, "--gallery", home / "my photos/val")
+    assert "would replace photos of the gallery" in refusal("sample.py", *flags, "--gallery", "samples", "--samples", 2)
+    assert len(pictures_in("samples")) == 9

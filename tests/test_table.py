@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import shutil
+import zipfile
 from collections import Counter
 from pathlib import Path
 
@@ -126,7 +127,7 @@ def test_numbers_of_rows_are_not_taken_for_names_of_pictures(rows, first, named)
     with pytest.raises(UserError, match="No column"):
         listed()
     write_table(Path("shop"), [row[:2] for row in saved], header[1:3])
-    with pytest.raises(UserError, match=r"No column of shop/metadata.csv names a picture"):
+    with pytest.raises(UserError, match=r"No column of shop/metadata.csv surely names"):
         listed()
 
 
@@ -281,10 +282,20 @@ def test_a_split_is_known_by_its_heading_or_its_cells_and_unused_rows_are_counte
     assert "Leaving out 9 picture(s) of another split" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("marks", ["011", "ABB", "01234"])
-def test_a_split_that_could_be_read_two_ways_is_refused(rows, marks):
-    write_table(Path("shop"), [[*row[:3], marks[n % len(marks)]] for n, row in enumerate(rows)], [*HEADER[:3], "split"])
-    with pytest.raises(UserError, match="split seems to be the split"):
+@pytest.mark.parametrize(
+    ("heading", "marks"),
+    [
+        ("split", "011"),
+        ("set", "ABB"),
+        ("split", "01234"),
+        ("is_train", "110"),
+        ("x", ["", "test"]),
+        ("x", ["Training", "Training", "PublicTest"]),
+    ],
+)
+def test_a_split_that_could_be_read_two_ways_is_refused(rows, heading, marks):
+    write_table(Path("shop"), [[*row[:3], marks[n % len(marks)]] for n, row in enumerate(rows)], [*HEADER[:3], heading])
+    with pytest.raises(UserError, match=f"{heading} seems to be the split"):
         listed()
 
 
@@ -298,12 +309,24 @@ def test_each_split_may_have_its_own_table_with_its_own_spellings():
     assert len(listed(table=[one, two])) == 99
     assert listed("val", table=[one, two]) == {str(n): {"red": "0.0", "blue": "low;x"} for n in range(9)}
     with pytest.raises(UserError, match="Nothing says which split"):
-        listed(table=[one.rename("a.csv"), two.rename("b.csv")])
+        listed(table=[one.rename("shop/a.csv"), two.rename("shop/b.csv")])
 
 
 def test_columns_that_name_different_pictures_or_none_are_refused(rows):
     write_table(Path("shop"), [[n, *row[1:3], 35 - n] for n, row in enumerate(rows)], ["id", "red", "blue", "rank"])
     with pytest.raises(UserError, match="id and rank name different pictures"):
+        listed()
+    shutil.copytree("shop/images", "shop/masks")
+    write_table(
+        Path("shop"), [[row[0], f"masks/{n}.png", *row[1:3]] for n, row in enumerate(rows)], ["a", "b", "red", "blue"]
+    )
+    with pytest.raises(UserError, match="a and b name different pictures"):
+        listed()
+    shutil.rmtree("shop/masks")
+    write_table(
+        Path("shop"), [[35 - n, f"SKU-{n}", *row[1:3]] for n, row in enumerate(rows)], ["no", "sku", "red", "blue"]
+    )
+    with pytest.raises(UserError, match="sku has SKU-0"):
         listed()
     exported = [[35 - n, f"/upload/ab12-{n}.png", *row[1:3]] for n, row in enumerate(rows)]
     write_table(Path("shop"), exported, ["id", "image", "red", "blue"])
@@ -379,7 +402,7 @@ def test_look_alikes_train_and_a_picture_with_conflicting_rows_does_not(rows, ca
 
 def test_the_photos_of_an_item_stay_together_and_none_is_retrieved_for_another(train):
     rows = write_catalogue(Path("items"), count=24)
-    write_table(Path("items"), [[*row[:3], f"A{n // 3}"] for n, row in enumerate(rows)])
+    write_table(Path("items"), [[*row[:3], f"{'Aa'[n % 2]}{n // 3}"] for n, row in enumerate(rows)])
     script(*train, "--data", "items", "--latent-channels", 4, "--steps", 1)
     images = held_out_images(*open_model({"ckpt": "run/ckpt.pt"}))
     items = {row: int(images.files.path(row).stem) // 3 for row in images.rows.tolist()}
@@ -409,3 +432,34 @@ def test_a_fine_tune_keeps_the_data_that_its_flags_leave_open(home, train):
     first, tuned = load_checkpoint("run/ckpt.pt"), load_checkpoint("runs/table/ckpt.pt")
     assert (tuned["dataset"], tuned["tables"], tuned["tree"]) == ("table", ["goods.csv"], first["tree"])
     assert tuned["data"] == first["data"]
+
+
+def test_a_splits_table_names_only_that_splits_pictures(rows):
+    for split in "train", "val":
+        shutil.copytree("shop/images", f"shop/{split}")
+    shutil.rmtree("shop/images")
+    Path("shop/val/0.png").unlink()
+    saved = [[Path(name).name, *rest] for name, *rest in rows]
+    both = [
+        write_table(Path("shop"), some, name=name) for some, name in [(saved[1:], "train.csv"), (saved, "shop.val.csv")]
+    ]
+    assert listed(table=both) == listed("val", table=both) == expected(rows[1:])
+
+
+def test_a_short_header_is_known_though_the_last_column_is_mostly_empty(rows):
+    write_table(Path("shop"), [[*row[:3], "" if n else "new"] for n, row in enumerate(rows)], HEADER[1:])
+    assert listed() == expected(rows)
+
+
+@pytest.mark.parametrize("word", ["\u8584\u8377\u7eff", "low\U0001f600"])
+def test_utf_8_is_never_taken_for_a_code_page(rows, word):
+    rows = [[name, red, blue.replace("low", word), ""] for name, red, blue, _ in rows]
+    write_table(Path("shop"), rows)
+    assert listed() == expected(rows)
+
+
+def test_a_workbook_is_no_text(rows):
+    with zipfile.ZipFile("shop.xlsx", "w") as workbook:
+        workbook.write("shop/metadata.csv")
+    with pytest.raises(UserError, match="is not text"):
+        listed(table="shop.xlsx")

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import math
 import statistics
 import zlib
 from collections.abc import Iterator
@@ -43,14 +44,13 @@ class Sheet:
 def read_text(path: Path) -> str:
     from charset_normalizer import from_bytes  # the toy runs without it
 
-    with file_errors("read", path):
+    with file_errors("read", path), (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
         try:
-            decoded = from_bytes(
-                gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-            ).best()
+            readings = from_bytes(file.read(), threshold=math.inf)  # best first; a table is too odd for its threshold
         except (EOFError, zlib.error) as error:
             raise OSError(error) from error
-    if decoded is None:
+    decoded = max(readings, key=lambda reading: "utf_8" in reading.could_be_from_charset, default=None)
+    if decoded is None or "\0" in str(decoded):
         raise UserError(f"{path} is not text: save it as CSV.")
     if decoded.encoding not in ("ascii", "utf_8"):
         print0(f"Reading {path} as {decoded.encoding}. If its letters come out wrong, save it as UTF-8.")
@@ -80,7 +80,7 @@ def csv_rows(path: Path, text: str) -> tuple[list[str], Rows]:
     starts = {mark: [cells for _, cells in islice(parse(text, mark), 200)] for mark in ",;\t|"}
     separator = max(starts, key=lambda mark: (sum(len(x) > 1 for x in starts[mark]), usual_width(starts[mark])))
     usual = usual_width(starts[separator])
-    if usual < 2:
+    if max(map(len, starts[separator]), default=0) < 2:
         raise UserError(f"{path} has no cells parted by commas, semicolons, tabs or |: save it as CSV.")
     rows = dict(parse(f"{text}\n{END}", separator))
     last, cells = rows.popitem()
@@ -90,14 +90,15 @@ def csv_rows(path: Path, text: str) -> tuple[list[str], Rows]:
     # Titles may stand above the header, which is the first row as wide as most. But if that row's cells recur in their
     # columns it is data, and the header is one cell short: R writes no heading over the names of its rows.
     first = next(line for line in rows if width(rows[line]) >= usual)
+    below = {(i, cell) for cells in rows.values() if cells != rows[first] for i, cell in enumerate(cells) if cell}
+    if len(below.intersection(enumerate(rows[first]))) > 1:
+        first = next((line for line in rows if line < first and width(rows[line]) >= usual - 1), 0)
+    if not first:
+        raise UserError(f"{path} has no header: add a first row that names its columns.")
     header = rows[first]
-    below = {(i, cell) for cells in rows.values() if cells != header for i, cell in enumerate(cells) if cell}
-    if len(below.intersection(enumerate(header))) > 1:
-        first = next(line for line in rows if width(rows[line]) >= usual - 1)
-        if rows[first] is header:
-            raise UserError(f"{path} has no header above line {first}: add a row that names its columns.")
-        header = [""] * (len(header) - len(rows[first])) + rows[first]
-    return header, {line: cells for line, cells in rows.items() if line > first and cells != header}
+    rows = {line: cells for line, cells in rows.items() if line > first and cells != header}
+    is_short = all(len(row) > len(header) for row in rows.values()) and any(row[-1] for row in rows.values())
+    return ["", *header] if is_short else header, rows
 
 
 def json_rows(path: Path, text: str) -> tuple[list[str], Rows]:

@@ -10,6 +10,7 @@ import re
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,9 +24,10 @@ from nanovicis.files import UserError
 
 FEWEST, ENOUGH = 10, 40  # pictures of a value; between the two, it needs a 200th of the table
 EMPTY = {"", "na", "n/a", "#n/a", "nan", "null"}
-PICTURE = re.compile(r".*\.(jpe?g|png|webp|avif|tiff?|bmp|gif)", re.I)
-SPLIT_HEADING = re.compile(r".*split.*|subset|set|.*partition", re.I)
-SPLIT_WORDS = {"0": "train", "1": "val", "2": "test", "dev": "val", "eval": "val", "evaluation": "val"}
+SPLIT_HEADING = re.compile(r".*splits?|subset|set|.*partition", re.I)
+SPLIT_FLAG = re.compile(r"is.?(train|val|test).*", re.I)
+SPLIT_WORDS = {"dev": "val", "eval": "val", "evaluation": "val", "holdout": "val"}
+SPLIT_NUMBERS = {"0": "train", "1": "val", "2": "test"}
 
 Values = dict[str, list[str]]  # attribute -> its values
 
@@ -41,7 +43,7 @@ class Entry(NamedTuple):
 def plain(text: str) -> str:
     """One spelling for a name or a value: Red and red, 007 and 7.0, a;b and b;a."""
     parts = re.split(r"[;|]|,(?!\d)", " ".join(text.casefold().split()))
-    return ";".join(sorted(re.sub(r"^0*(\d+)(\.0+)?$", r"\1", part.strip()) for part in parts))
+    return ";".join(sorted(re.sub(r"^0*(\d+)(\.0+)?$", r"\1", part.strip(" []'\"")) for part in parts))
 
 
 def tails(path: str) -> list[str]:
@@ -51,16 +53,15 @@ def tails(path: str) -> list[str]:
 
 
 class Names:
-    """The pictures of a folder, by each name that a table in its subfolder `beside` may give them."""
+    """Pictures, by each name that a table in the subfolder `beside` may give them."""
 
     def __init__(self, paths: list[str], beside: str):
         self.beside = beside
         self.by_path = {composed(path): path for path in paths}
-        near, far = (defaultdict[str, list[str]](list) for _ in range(2))  # below that subfolder, and elsewhere
+        self.by_tail = defaultdict(list)
         for spelling, path in self.by_path.items():
-            for name in {*tails(spelling), *tails(posixpath.splitext(spelling)[0])}:
-                (near if spelling.startswith(f"{beside}/") else far)[plain(name)].append(path)
-        self.by_tail = far | near
+            for name in set(map(plain, tails(spelling) + tails(posixpath.splitext(spelling)[0]))):
+                self.by_tail[name].append(path)
 
     def find(self, cell: str) -> list[str]:
         """By a path from the table's folder; or else by the end of a path; or else by a longer path."""
@@ -70,58 +71,63 @@ class Names:
         return self.by_tail.get(plain(name)) or [self.by_path[tail] for tail in tails(name) if tail in self.by_path][:1]
 
 
+def is_counter(cells: list[str]) -> bool:
+    """Whether these are numbers with few gaps, as those of rows are. They would match numbered files by chance."""
+    numbers = {int(text) if text.isdecimal() else -1 for text in map(plain, cells)}
+    return min(numbers) >= 0 and max(numbers) - min(numbers) < 2 * len(numbers)
+
+
 def key_column(sheet: Sheet, names: Names) -> int:
-    """The column that names the pictures: file_name; or else one of names such as a.jpg; or else any that fits."""
-    header = [heading.casefold() for heading in sheet.header]
-    columns = {i: sheet.cells(i) for i in range(len(header))}
-    candidates = [i for i in columns if header[i] == "file_name"]
-    candidates = candidates or [i for i, cells in columns.items() if most(map(PICTURE.fullmatch, cells), cells)]
-    # An unnamed column of numbers counts the rows, and one that repeats itself is a size or a price.
-    numbers = {i for i, cells in columns.items() if most((plain(cell).isdigit() for cell in cells), cells)}
-    numbers -= {i for i in numbers if header[i] not in ("", "unnamed: 0") and most(set(columns[i]), columns[i])}
-    candidates = candidates or [i for i in columns if i not in numbers] or [0]
-    joins = {i: [found[0] if (found := names.find(cell)) else None for cell in columns[i]] for i in candidates}
-    counts = {i: len(set(joins[i]) - {None}) for i in candidates}
-    key = max(counts, key=counts.__getitem__)
-    if not counts[key]:
+    """The column that names the pictures: file_name, or else the only one that can."""
+    header = sheet.header
+    columns = {i: sheet.cells(i) for i, heading in enumerate(header) if heading.casefold() == "file_name"}
+    columns = columns or {i: sheet.cells(i) for i in range(len(header))}
+    joins = {i: [found[0] if (found := names.find(cell)) else None for cell in columns[i]] for i in columns}
+    counts = {i: len(set(joins[i]) - {None}) for i in columns}
+    fitting = [i for i in columns if 2 * counts[i] > max(counts.values())]
+    telling = [i for i in fitting if not is_counter(columns[i])]
+    if not telling:  # counters will do only if they have headings, and no other column has a name for each row
+        unique = [i for i in columns if len({x for x in columns[i] if " " not in x}) == len(sheet.rows)]
+        unmatched = [i for i in unique if i not in fitting]
+        telling = [i for i in fitting if header[i].casefold() not in ("", "unnamed: 0") and not unmatched]
+        if not telling:
+            i = [*unmatched, *fitting, *columns][0]
+            raise UserError(
+                f"No column of {sheet.path} surely names the pictures: {header[i] or 'the first'} has {columns[i][0]}, "
+                f"and a file is called {next(iter(names.by_path))}. Correct them, or call the right column file_name."
+            )
+    key = telling[0]
+    if rivals := [i for i in telling if joins[i] != joins[key]]:
         raise UserError(
-            f"No column of {sheet.path} names a picture: {sheet.header[key]} has {columns[key][0]}, and a file is "
-            f"called {next(iter(names.by_path))}. Correct them, or call the right column file_name."
-        )
-    if rivals := [i for i in candidates if 2 * counts[i] > counts[key] and joins[i] != joins[key]]:
-        raise UserError(
-            f"In {sheet.path}, {sheet.header[key]} and {sheet.header[rivals[0]]} name different pictures: "
+            f"In {sheet.path}, {header[key]} and {header[rivals[0]]} name different pictures: "
             "call the right one file_name."
         )
     row, path = next((row, path) for row, path in zip(sheet.rows.values(), joins[key], strict=True) if path)
     shown = textwrap.shorten(", ".join(row), 100)
-    print0(f"In {sheet.path}, column {sheet.header[key] or key + 1} names the pictures: the row {shown} is of {path}.")
+    print0(f"In {sheet.path}, column {header[key] or key + 1} names the pictures: the row {shown} is of {path}.")
     return key
 
 
-def most(tests: Iterable[object], cells: list[str]) -> bool:
-    return 2 * sum(map(bool, tests)) > len(cells)
-
-
 def split_of(text: str) -> str | None:
-    return match[2].lower() if (match := SPLIT.fullmatch(text)) else SPLIT_WORDS.get(plain(text))
+    return match[2].lower() if (match := SPLIT.fullmatch(text)) else SPLIT_WORDS.get(text.casefold())
 
 
 def split_column(sheet: Sheet, candidates: Iterable[int]) -> int | None:
-    """The column whose heading says that it is the split, or whose cells do. Train alone may be a vehicle."""
+    """The column whose heading says that it is the split, or most of whose cells do. It is read, or else refused."""
     for i in candidates:
-        cells = sheet.cells(i)
-        counts = Counter(map(plain, filter(None, cells)))
-        words = [split_of(text) for text in cells if not plain(text).isdigit()]
-        if most(words, cells) and {"train"} < set(words) - {None}:
+        heading, counts = sheet.header[i], Counter(map(plain, filter(None, sheet.cells(i))))
+        is_named = counts and SPLIT_HEADING.fullmatch(heading)
+        has_words = 2 * sum(n for text, n in counts.items() if split_of(text)) > counts.total()
+        # Numbers tell only if 0, for training, is the commonest: 1 may mean yes, and 0 to 4 may be folds.
+        has_numbers = is_named and set(counts) <= set(SPLIT_NUMBERS) and counts.most_common(1)[0][0] == "0"
+        seen = ", ".join(f"{text} ({n})" for text, n in counts.most_common(4))
+        if has_numbers or (has_words and (is_named or len(set(map(split_of, counts)) - {None}) > 1)):
+            print0(f"In {sheet.path}, column {heading} is the split: {seen}.")
             return i
-        if counts and SPLIT_HEADING.fullmatch(sheet.header[i]):
-            # Numbers tell only if 0, for training, is the commonest: 1 may mean yes, and 0 to 4 may be folds.
-            if most(words, cells) or (set(counts) <= set("012") and counts.most_common(1)[0][0] == "0"):
-                return i
+        if is_named or ((has_words or SPLIT_FLAG.fullmatch(heading)) and len(set(sheet.cells(i))) > 1):
             raise UserError(
-                f"In {sheet.path}, {sheet.header[i]} seems to be the split but has {', '.join(list(counts)[:4])}: "
-                "write train, val and test in it, or rename it."
+                f"In {sheet.path}, {heading} seems to be the split but has {seen}: write train, val and test in it; "
+                "or if it is none, name it in --attributes or remove it."
             )
     return None
 
@@ -130,35 +136,47 @@ def read_entries(root: Path, tables: Sequence[Path], attributes: Sequence[str]) 
     """The rows that have a picture, and the spelling of each heading."""
     if not (paths := list(walk(root))):
         raise UserError(f"{root} holds no images: check --data.")
-    tops = {f"{folder.relative_to(root).as_posix()}/": split for split, folder in find_splits(root).items()}
+    tops = {split: f"{folder.relative_to(root).as_posix()}/" for split, folder in find_splits(root).items()}
+    folder_splits = {path: split for path in paths for split, top in tops.items() if path.startswith(top)}
     entries, lost, overlong = [], [], []
-    unnamed = set(paths)
     headings: dict[str, str] = {}
+    named: set[str] = set()
+    root = root.resolve()
+
+    @cache
+    def picture(names: Names, cell: str) -> str | None:
+        """An archive may hold a picture twice."""
+        named.update(found := names.find(cell))
+        if other := next((x for x in found[1:] if not filecmp.cmp(root / found[0], root / x, False)), None):
+            raise UserError(f"In {sheet.path}, {cell} may be {found[0]} or {other}: give its path.")
+        return found[0] if found else None
+
     for sheet in map(read_sheet, tables):
-        here = sheet.path.resolve().parent
-        beside = here.relative_to(root.resolve()).as_posix() if here.is_relative_to(root.resolve()) else "."
-        names = Names(paths, composed(beside))
+        # A table's path may say its split, as in val.csv or val/labels.csv. It then names only that folder's pictures.
+        place = sheet.path.resolve()
+        place = place.relative_to(root) if place.is_relative_to(root) else Path(*place.parts[-2:])
+        its_split = next(filter(None, map(split_of, re.split(r"[/.]", place.as_posix())[::-1])), None)
+        its_split = its_split if len(tables) > 1 else None
+        its_paths = [path for path in paths if its_split and folder_splits.get(path) == its_split]
+        names = Names(its_paths or paths, composed(place.parent.as_posix()))
         key = key_column(sheet, names)
         others = [i for i, heading in enumerate(sheet.header) if heading and i != key]
         split = split_column(sheet, sorted(set(others) - set(map(sheet.column, attributes))))
         columns = {sheet.header[i].casefold(): i for i in reversed(others) if i != split}
         headings = {name: sheet.header[i] for name, i in columns.items()} | headings
-        its_split = split_of(sheet.path.name.partition(".")[0]) if len(tables) > 1 else None
         overlong += [f"{sheet.path} line {line}" for line in sheet.overlong]
         for line, row in sheet.rows.items():
-            if not (found := names.find(row[key])):
+            if not (path := picture(names, row[key])):
                 lost.append(f"{row[key]} ({sheet.path} line {line})")
                 continue
-            unnamed.difference_update(found)
-            path, *twins = found  # an archive may hold a picture twice
-            if other := next((twin for twin in twins if not filecmp.cmp(root / path, root / twin, False)), None):
-                raise UserError(f"{sheet.path}, line {line}: {row[key]} may be {path} or {other}; give its path.")
-            by_folder = next((name for top, name in tops.items() if path.startswith(top)), None)
             cells = {name: " ".join(row[i].split()) for name, i in columns.items() if row[i].casefold() not in EMPTY}
-            entries.append(Entry(path, (its_split or by_folder) if split is None else split_of(row[split]), cells))
+            if split is None:
+                entries.append(Entry(path, its_split or folder_splits.get(path), cells))
+            else:
+                entries.append(Entry(path, split_of(row[split]) or SPLIT_NUMBERS.get(plain(row[split])), cells))
     leave_out(overlong, "row(s) with more cells than headings")
     leave_out(lost, "row(s) with no picture")
-    leave_out(sorted(unnamed), "picture(s) with no row")
+    leave_out([path for path in paths if path not in named], "picture(s) with no row")
     return entries, headings
 
 
@@ -180,20 +198,20 @@ def read_table(root: Path, tables: Sequence[Path], attributes: Sequence[str], kn
     fewest = min(max(FEWEST, len(entries) // 200), ENOUGH)
     usable = {name: {plain(value): value for value in values} for name, values in known.items()}
     asked = {name.casefold() for name in attributes}
-    repeats = {}  # in each column that may name items
+    repeats = {}  # of each column that may name items, how many values repeat
     for name, heading in sorted(headings.items()):
         spellings = Counter(entry.cells[name] for entry in entries if name in entry.cells)
         counts = Counter(map(plain, spellings.elements()))
         common = {plain(text): text for text in sorted(spellings, key=lambda text: (spellings[text], text))}
         common = {value: text for value, text in common.items() if counts[value] >= fewest}
         kept = sum(counts[value] for value in common)
-        if not common:
-            repeats[name] = counts.total() - len(counts)
         if not known and len(common) > 1 and (name in asked if asked else 2 * kept >= len(entries)):
             usable[heading] = common
             print0(
                 f"{heading}: {len(common)} values on {kept} pictures; {len(entries) - kept} have a rare one or none."
             )
+        elif 2 * kept < counts.total() and name not in map(str.casefold, known):
+            repeats[name] = sum(count > 1 for count in counts.values())
     if unusable := asked - {name.casefold() for name in usable}:
         raise UserError(f"The column {min(unusable)} has no two values of {fewest} pictures each: leave it out.")
     if len(usable) < 2:
@@ -206,11 +224,17 @@ def read_table(root: Path, tables: Sequence[Path], attributes: Sequence[str], kn
         print0(f"{headings[item]} names items: the photos of one stay on one side of the split.")
 
     listed: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)  # split -> (path, class) -> item
+    blank = []
     for entry in sorted(entries, key=lambda entry: entry.path):
         values = {name: usable[name].get(plain(entry.cells.get(name.casefold(), ""))) for name in sorted(usable)}
         if values := {name: text for name, text in values.items() if text}:
             label = json.dumps(values, ensure_ascii=False)
-            listed[used[entry.split]][entry.path, label] = entry.cells.get(item, entry.path)
+            listed[used[entry.split]][entry.path, label] = (
+                plain(entry.cells[item]) if item in entry.cells else entry.path
+            )
+        else:
+            blank.append(entry.path)
+    leave_out(blank, "picture(s) whose values are all rare or empty")
     files = {split: Files(root, items) for split, items in listed.items()}
     for split, items in listed.items():
         files[split].items = np.unique(list(items.values()), return_inverse=True)[1]
