@@ -4,7 +4,9 @@
     -> an episode sampler draws a context set, some queries, and a target for each query -> `Batches` stacks those
 
 Labels choose which images meet in an episode. They go no further: a batch holds what frozen networks made of pixels.
-An image is a number here, its row in the listing. `load_data`, at the end, puts it all together.
+An image is a number here: its row in a `Files`, which is a listing of paths. `files.classes` gives the rows of each
+class, `files.digests` a hash of each file's bytes, and `files.keeping(rows)` a part in which rows keep their numbers.
+`load_data`, at the end, puts it all together.
 """
 
 import json
@@ -476,6 +478,8 @@ def open_dataset(
     if not (checkpoint and home):
         return dataset
 
+    # A resume or a score keeps the checkpoint's tables and concepts. A fine-tune reads its concepts anew, but on the
+    # checkpoint's own folder it keeps the options that they were read with.
     is_same_kind = name == checkpoint["dataset"]
     if is_same_kind and (not fine_tune or root.resolve() == home.resolve()):
         dataset.source = replace(dataset.source, table=source.table or [root / path for path in checkpoint["tables"]])
@@ -532,7 +536,9 @@ def training_files(dataset: Dataset) -> Files:
     if dataset.held_out_split == "val":
         return files
     rows = files.rows()
-    lots = np.full(len(files), np.iinfo(np.int64).max)  # an item's lowest digest: as good as random, and it lasts
+    # Each item draws a lot, and the lowest lots are held out. The lot is its photos' lowest digest, which is as good
+    # as random but outlasts a renaming. Unless a table names items, each photo is one.
+    lots = np.full(len(files), np.iinfo(np.int64).max)
     np.minimum.at(lots, files.items[rows], files.digests[rows])
     lots = lots[files.items]
     is_new = ~np.isin(lots, lots[np.isin(files.digests, dataset.seen.digests)])  # to the model that is fine-tuned
@@ -622,13 +628,14 @@ def load_data(
     config, cache = frozen.config, dataset.cache
     must_fit = not start and hasattr(frozen.autoencoder, "fit")
     outputs = [] if must_fit and not frozen.retrieves else cache.outputs(frozen, latents=True)
-    listed = dataset.read("train", outputs)
+    dataset.read("train", outputs)  # one reading of each photo serves its digest, its features and its latent
     resumed = start.get("training") if start else None
     if resumed:
         files = resumed_files(dataset, resumed)
     else:
-        files = dataset.trainable(training_files(dataset))
-        leave_out(sorted(set(listed.classes) - set(files.classes)), "class(es) that are too small, or not in the tree")
+        every = training_files(dataset)
+        files = dataset.trainable(every)
+        leave_out(sorted(set(every.classes) - set(files.classes)), "class(es) that are too small, or not in the tree")
         dataset.known = dataset.known or dataset.concepts(files).children
         files = dataset.trainable(files, config.hold_out)
     if must_fit:

@@ -296,6 +296,7 @@ def play(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, off_the_gr
     gallery = None if judge else Gallery(images)
     raw = Gallery(images, images.features)
     trials = list(benchmark.draw())
+    few = max(1, benchmark.samples // 5)  # a control needs no entropy, and so fewer samples
 
     def barred(some: list[Trial], samples: int = 1) -> list[list[int]]:
         """Finding the query again is no answer. Barring the context too could leave a small class no right one."""
@@ -308,7 +309,8 @@ def play(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, off_the_gr
         pixels = clean_pictures()[[trial.query for trial in some]] / 255
         return sampler.frozen.features(to_bytes(moved(pixels, torch.Generator().manual_seed(some[0].seed))))
 
-    def model(some: list[Trial], samples: int = max(1, benchmark.samples // 5), query: Any = features) -> np.ndarray:
+    def model(some: list[Trial], samples: int = few, query: Any = features) -> np.ndarray:
+        """Generate, then judge: labels (trials, samples, ...)."""
         tokens = benchmark.context.tokens([trial.context for trial in some])
         latents = sampler.latents(tokens, query(some), samples, benchmark.scoring.guidance, some[0].seed)
         if gallery:
@@ -324,9 +326,6 @@ def play(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, off_the_gr
             rng = random.Random(trial.seed)
             yield labels[[rng.choice(rows) for _ in range(benchmark.samples)]]
 
-    def judge_real(rows: list[int]) -> Any:
-        return judge and judge.label(queries.pictures(rows, sampler.config.image_size))
-
     is_tree = isinstance(benchmark, TreeBenchmark)
     rows: dict[str, tuple[list[Trial], Callable[[list[Trial]], Any]]] = {}
     rows["model"] = trials, partial(model, samples=benchmark.samples)
@@ -338,7 +337,9 @@ def play(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, off_the_gr
     if not (judge and judge.has_seen_queries):  # judged at the size of samples, it is the best that those could score
         real = {trial.query: benchmark.truth(trial) for trial in trials}
         if judge:
-            real = dict(zip(real, map_chunks(judge_real, list(real), 16, "the real queries"), strict=True))
+            size = sampler.config.image_size
+            judged = map_chunks(lambda rows: judge.label(queries.pictures(rows, size)), list(real), 16, "real queries")
+            real = dict(zip(real, judged, strict=True))
         rows["copy the query"] = trials, lambda some: [[real[trial.query]] * benchmark.samples for trial in some]
     return {name: answer(benchmark, some, label, name) for name, (some, label) in rows.items() if some}
 

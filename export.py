@@ -28,7 +28,7 @@ def main() -> None:
     flags = parse_flags(__doc__, Export)
     export = from_flags(Export, flags)
     if not export.out or export.out.exists() or export.out.suffix == ".safetensors":
-        raise UserError(f"--out is {export.out}: give the name of a .pt file that does not exist yet.")
+        raise UserError("Give --out the name of a .pt file that does not exist yet.")
     checkpoint = load_checkpoint(export.ckpt, kind=None)
     config = replace(checkpoint["config"], **{role: flags[role] for role in ROLES if role in flags})
     frozen = Frozen(config, Compute(torch.device("cpu")), checkpoint).state_dict()

@@ -184,7 +184,7 @@ class SiT(nn.Module):
         self.side = sizes.latent_size // self.patch  # patches along a side
         numbers = sizes.latent_channels * self.patch**2  # in one patch
         self.predict_target = sizes.predict_target
-        line = torch.arange(self.side, device="cpu")  # no checkpoint holds it, so it is made even on the meta device
+        line = torch.arange(self.side)
         position = sinusoids(torch.cartesian_prod(line, line), width // 2).flatten(1)
         self.register_buffer("position", position, persistent=False)
         self.embed = nn.Linear(numbers, width)
@@ -286,7 +286,7 @@ class VICIS(nn.Module):
             return project(query, directions)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """The losses by name. Training minimises their sum, and gives each a column of its log."""
+        """The losses by name, of which "loss" is the flow's. Training minimises their sum, and logs each."""
         condition = self.instantiate(batch["context"], batch["query"])
         condition = condition * batch["keep"][..., None]  # a few pairs drop it, for classifier-free guidance
         target, noise, t = (batch[name].flatten(0, 1) for name in ("target", "noise", "t"))  # each pair on its own

@@ -82,12 +82,14 @@ class Sampler:
         cls, ckpt: str | Path, gallery: str | Path | None = None, device: str = "auto", cache: str = "cache", **how: Any
     ) -> "Sampler":
         """`ckpt` may also be the authors' CompVis/set-learner. `how` takes precision, flow_steps and commonality."""
-        options = from_flags(Inference, vars(Inference(device=device, cache=Path(cache), **how)))
+        if unknown := set(how) - {"precision", "flow_steps", "commonality"}:
+            raise TypeError(f"Sampler.load() takes no {min(unknown)}")
+        options = from_flags(Inference, how | {"device": device, "cache": cache})
         return cls.of(load_checkpoint(ckpt), options).with_gallery(gallery)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, options: Inference, model_class: type = VICIS) -> "Sampler":
-        changes = {name: x for name in ("guidance", "flow_steps", "commonality") if (x := getattr(options, name))}
+        changes = {name: x for name in ("flow_steps", "commonality") if (x := getattr(options, name))}
         config = replace(checkpoint["config"], **changes)
         frozen = Frozen(config, pick_compute(options, config.use_gpu), checkpoint)
         model = make_model(model_class, frozen.config, checkpoint, frozen.compute.dtype(config.width))

@@ -187,17 +187,18 @@ def preview(sampler: Sampler, batches: Batches, samples: int, caveat: str, path:
 # The run.
 
 
-def train(parts: Parts | None = None, **flags: Any) -> Sampler:
+def train(*, parts: Parts | None = None, **flags: Any) -> Sampler:
     """It takes the flags of the command line, with _ for -."""
     if unknown := set(flags) - {one.name for one in (*fields(Source), *fields(Run), *fields(Config))}:
         raise TypeError(f"train() has no flag {min(unknown)}")
     run, source = from_flags(Run, flags), from_flags(Source, flags)
-    pick_compute(run)  # under torchrun, this joins the process group
+    pick_compute(run)  # under torchrun, this calls init_process_group: from here on the ranks can talk
     if not run.out:
         dataset = source.dataset or (load_checkpoint(run.init, None)["dataset"] if run.init else "toy")
         run = replace(run, out=Path("runs", dataset))
-    with ExitStack() as locks:
-        on_rank0(lambda: locks.enter_context(lock_folder(run.out)))
+    with ExitStack() as cleanup:
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())  # a notebook gets its own number back
+        on_rank0(lambda: cleanup.enter_context(lock_folder(run.out)))
         return train_in_folder(run, source, flags, parts or Parts())
 
 
@@ -224,7 +225,7 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
 
     # The data.
     usual_steps = planned_steps(dataset, config, preset, bool(resumed))
-    if not config.steps or not (start or "steps" in flags):
+    if config.steps == 0 or (start is None and "steps" not in flags):
         config = replace(config, steps=usual_steps)
     frozen = frozen_networks(flags, config, compute, start)
     config = frozen.config  # with the sizes that those networks state
@@ -281,7 +282,7 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
 
     summary = about | {"precision": compute.precision, "settings": asdict(config)}
     on_rank0(lambda: write_json(run.out / "config.json", summary, "run"))
-    validate = validator(sampler, held_out) if held_out else dict
+    validate = validator(sampler, held_out) if held_out else lambda: {}
     sampler.gallery = Gallery((held_out or batches).images) if frozen.retrieves else None
     if isinstance(dataset, Toy) and config.autoencoder == "toy":
         attempt(lambda: print0(check_autoencoder(frozen, run.out / "restored.png")), "restored.png")
@@ -290,7 +291,7 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
     # The loop.
     steps = range(first_step, config.steps)
     workers = (4 if device.type == "cuda" else 0) if run.workers is None else run.workers
-    loader = log.timed(prefetch(batches.__getitem__, steps, workers, ahead=workers))
+    loader = log.timed(prefetch(batches.__getitem__, steps, workers, ahead=workers))  # it counts FLOPs on one set
     next_save = next_preview = time.monotonic() + 1
     with stop_signals() as stop, progress(steps, "training", initial=first_step, total=config.steps) as bar:
         for step, batch in zip(bar, loader, strict=True):
@@ -312,13 +313,15 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
             if log_now or save_now or must_stop:
                 numbers = [*losses.values(), *model.parameters()]
                 if not nn.utils.get_total_norm(numbers, torch.inf) < 1e12:
-                    raise UserError(f"The loss is not finite by step {done}: lower --lr and --muon-lr, and --resume.")
+                    raise UserError(
+                        f"Training is not finite by step {done}: lower --lr and --muon-lr, or check an edit."
+                    )
             if log_now:
                 means = {name: x[step // LOG_EVERY * LOG_EVERY : done].mean().item() for name, x in losses.items()}
                 gist = log.add(done, **means, lr=optimizers["adam"].param_groups[0]["lr"], **validate())
                 bar.set_postfix_str(gist, refresh=False)
-            if (is_last or must_stop) and not attempt(save, "checkpoint for two seconds"):
-                time.sleep(2)  # a virus scanner may have the old file open
+            if (is_last or must_stop) and not attempt(save, "checkpoint"):
+                time.sleep(2)  # one more try: a virus scanner may have had the old file open
                 on_rank0(save)
             if save_now and not (is_last or must_stop):
                 next_save = rest_after(lambda: attempt(save, "checkpoint"), 50)  # so saving takes 2% of the time

@@ -216,7 +216,7 @@ def main() -> None:
     has_checkpoint = "init" in flags or (flags["out"].expanduser() / "ckpt.pt").exists()
     if flags.get("dataset", "toy") == "toy" and not has_checkpoint:
         flags = TOY | flags
-    train(Parts(Transformations, {"toy": ToyEdits, "folder": PairFolders}, evaluate=score_edits), **flags)
+    train(parts=Parts(Transformations, {"toy": ToyEdits, "folder": PairFolders}, evaluate=score_edits), **flags)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ class Grids(Batches):
 def main() -> None:
     if subcommand("train", "eval") == "train":
         flags = {"out": "runs/prompting"} | training_flags(__doc__)
-        train(Parts(model=VisualPrompting, batches=Grids), **flags)
+        train(parts=Parts(model=VisualPrompting, batches=Grids), **flags)
     else:
         score(VisualPrompting)
 

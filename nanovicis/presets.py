@@ -62,7 +62,7 @@ class Config(Recipe):
     micro_sets: int = setting(5, "sets in a micro-batch, for gradient accumulation; 0 is all", least=0)
     recompute: bool = setting(False, "activation checkpointing: far less memory, a third more time")
     use_gpu: bool = setting(True, "let --device auto take a GPU")
-    threads: int = setting(0, "CPU threads; 0 is one for each core", least=0)
+    threads: int = setting(0, "CPU threads; 0 leaves it to torch", least=0)
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:

@@ -49,7 +49,7 @@ def starting_point(run: Run, kind: str) -> Checkpoint | None:
         start = load_checkpoint(run.init, kind) if run.init else None
         return start and {key: x for key, x in start.items() if key != "training"}
     if not run.resume:
-        raise UserError(f"{path} exists: add --resume to go on with that run, or choose another --out.")
+        raise UserError(f"{path} exists: choose another --out, or add --resume to go on with that run.")
     start = load_checkpoint(path, kind)
     if "training" not in start:
         raise UserError(f"{path} holds weights only and cannot be resumed: use --init with another --out.")
@@ -85,7 +85,7 @@ def settings(flags: dict[str, Any], preset: str, start: Checkpoint | None) -> Co
 def training_compute(run: Run, preset: str, config: Config, precision: str) -> Compute:
     """Said before anything slow begins. A resumed run keeps its `precision`, unless it is told another."""
     compute = pick_compute(run, config.use_gpu)
-    if run.precision == "auto" != precision:
+    if run.precision == "auto" and precision != "auto":
         compute = replace(compute, precision=precision)
     kind = compute.device.type
     print0(f"Preset {preset} on {WORLD_SIZE} x {kind}, in {str(compute.dtype(config.width)).removeprefix('torch.')}.")

@@ -5,7 +5,7 @@ import io
 import re
 import time
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -34,13 +34,6 @@ def flops_per_set(model: nn.Module, frozen: Frozen, batch: Batch) -> float:
     return encoding + 3 * (counter.get_total_flops() - encoding)
 
 
-def plain_product(device: torch.device, dtype: torch.dtype) -> tuple[Callable[[], float], int]:
-    """A linear layer's matrix product that is large enough to fill the device, and its FLOPs."""
-    side = 8192 if device.type == "cuda" else 1024
-    x = torch.ones(side, side, device=device, dtype=dtype)
-    return lambda: torch.mm(x, x.T)[0, 0].item(), 2 * side**3  # `item` waits for a GPU
-
-
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """A known card's bf16 rate from its data sheet, and otherwise the best of a few products in that precision."""
     for card, rate in CARDS.items():
@@ -50,8 +43,9 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
             and re.search(rf"\b{card}\b", torch.cuda.get_device_name())
         ):
             return rate
-    product, flops = plain_product(device, dtype)
-    return flops / min(timeit.repeat(product, repeat=8, number=1))
+    side = 8192 if device.type == "cuda" else 1024  # enough to fill the device
+    x = torch.ones(side, side, device=device, dtype=dtype)
+    return 2 * side**3 / min(timeit.repeat(lambda: (x @ x.T)[0, 0].item(), repeat=8, number=1))  # it waits for a GPU
 
 
 class Log:

@@ -87,6 +87,15 @@ def test_a_typo_in_the_settings_keeps_its_traceback(tiny_run, monkeypatch):
         script("eval.py", "--ckpt", tiny_run / "ckpt.pt")
 
 
+def test_a_tensor_that_no_checkpoint_holds_is_there_when_one_loads(tiny_run, monkeypatch):
+    def init(self, sizes, original=SetLearner.__init__):
+        original(self, sizes)
+        self.register_buffer("table", torch.arange(3), persistent=False)
+
+    monkeypatch.setattr(SetLearner, "__init__", init)
+    assert Sampler.load(tiny_run / "ckpt.pt").model.set_learner.table.tolist() == [0, 1, 2]
+
+
 def test_dropout_is_on_only_in_training_and_resumes_exactly(home, tiny, tiny_run, monkeypatch):
     def forward(self, context, original=SetLearner.forward):
         return original(self, torch.nn.functional.dropout(context, 0.5, self.training))
@@ -186,10 +195,12 @@ def test_a_short_run_gets_a_short_score_in_its_folder(toy):
     assert not Path("run/scores.json").exists() and json.loads(Path("run/scores-40.json").read_text()) == table
 
 
-@pytest.mark.parametrize(("card", "rate"), [("A100-SXM4-80GB", 312e12), ("H100 PCIe", 756e12), ("RTX A1000", 7)])
+@pytest.mark.parametrize(
+    ("card", "rate"), [("A100-SXM4-80GB", 312e12), ("H100 PCIe", 756e12), ("RTX A1000", 2 * 8192**3)]
+)
 def test_a_card_is_known_by_its_whole_name(monkeypatch, card, rate):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: f"NVIDIA {card}")
-    monkeypatch.setattr(training_log, "plain_product", lambda *_: (None, 7))
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: None)
     monkeypatch.setattr("timeit.repeat", lambda *_, **__: [1])
     assert training_log.peak_flops(torch.device("cuda"), torch.bfloat16) == rate
 

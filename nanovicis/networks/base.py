@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +65,7 @@ def restore(
     They become fp32, but for the matrices of linear layers, which a model that only samples may keep in bf16.
     The query map's never are, since Eq. 1 reads it.
     """
-    with torch.device("meta"):
+    with mock.patch.object(nn.init, "kaiming_uniform_"):  # matrices that are never filled cost no time and no memory
         module = make()
     linear = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)]
     types = {f"{name}.weight": matrices for name in linear if not name.startswith("query_map")}

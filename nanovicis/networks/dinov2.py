@@ -83,7 +83,7 @@ class DINOv2(Network):
         self.vit = ViT(**layout)
         self.patches = self.vit.position.shape[1] - 1
         for name, values in ("mean", [0.485, 0.456, 0.406]), ("std", [0.229, 0.224, 0.225]):
-            self.register_buffer(name, 255 * torch.tensor(values, device="cpu").view(3, 1, 1), persistent=False)
+            self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
 
     @classmethod
     def load(cls, source: str, size: int) -> "DINOv2":
