@@ -164,8 +164,9 @@ def stop_signals() -> Iterator[threading.Event]:
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C kills
 
-    numbers = [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGHUP")]  # Windows has no SIGHUP
-    numbers = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # under nohup, a run outlives its terminal
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not Windows, nor under nohup
+        numbers.append(signal.SIGHUP)
     before = {n: signal.signal(n, handle) for n in numbers if threading.current_thread() is threading.main_thread()}
     try:
         yield stop

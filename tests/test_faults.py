@@ -105,6 +105,17 @@ def test_under_nohup_a_closed_terminal_stops_nothing(run, monkeypatch):
     assert steps_done("run") == 6
 
 
+def test_a_background_job_which_starts_deaf_to_sigint_still_stops_and_saves(run, monkeypatch):
+    at_step(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        with pytest.raises(SystemExit, match="Interrupted"):
+            script(*run)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert steps_done("run") == 3
+
+
 def test_a_crash_keeps_its_traceback_and_the_run_resumes_exactly_from_its_last_save(run, tiny_run, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="too many values"):
         at_step(patch, 5, lambda: patch.setattr(VICIS, "forward", slip))
