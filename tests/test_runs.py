@@ -93,7 +93,7 @@ def test_two_nodes_with_accumulation_and_a_cold_cache_train_as_one_process(tiny,
     assert_same_run("run", tiny_run)
 
 
-def test_two_ranks_and_pieces_give_the_gradient_of_one_process(tiny, tiny_run):
+def test_two_ranks_and_micro_batches_give_the_gradient_of_one_process(tiny, tiny_run):
     """It is taken before clipping and Adam, which would both hide a wrong scale."""
     Path("spy.py").write_text(f"""
 import os, runpy, sys, torch
@@ -126,7 +126,7 @@ def test_after_a_rank_dies_one_process_continues_the_same_run(tiny, unbroken):
     assert_same_run("run", unbroken)
 
 
-def test_gradients_are_exchanged_once_a_step_and_the_group_ends_before_python():
+def test_there_is_one_all_reduce_a_step_and_the_group_ends_before_python():
     Path("count.py").write_text(f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
 import torch, train, types, weakref
@@ -152,7 +152,7 @@ assert group() is None, "its threads can abort the exit"
     finish(start(*torchrun("--nproc_per_node=2"), "count.py"))
 
 
-def test_workers_pieces_recomputation_and_cached_patches_leave_the_result_alone(paper):
+def test_workers_micro_batches_recomputation_and_cached_patches_leave_the_result_alone(paper):
     script("train.py", *paper, "--out", "plain")
     script("train.py", *paper, "--out", "run", "--workers", 2, "--micro-sets", 1, "--recompute", "--cache-patches")
     assert_same_run("run", "plain")
