@@ -16,7 +16,7 @@ import textwrap
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -508,6 +508,7 @@ def find_seen_photos(checkpoint: Checkpoint, datasets: list[Dataset]) -> None:
 # The split.
 
 
+@lru_cache(2)  # a run asks several times, and says what it leaves out once
 def distinct(dataset: Dataset, split: str) -> Files:
     """Files of the same bytes are one picture. A table's must agree; a few of a tree's may be of two classes."""
     files = dataset.read(split)
@@ -572,11 +573,8 @@ def resumed_files(dataset: Dataset, training: dict[str, Any]) -> Files:
     tree = dataset.concepts(files) if dataset.source.hierarchy else None
     if tree and tree.children != Tree(dataset.known).restrict(classes).children:
         raise UserError("--hierarchy differs from the resumed run's: leave it out, or use --init.")
-    new = (
-        0
-        if training["listed"] is None
-        else len(np.setdiff1d(listed.digests[listed.rows()], training["listed"].numpy()))
-    )
+    then = training["listed"]  # None if the checkpoint did not record it
+    new = 0 if then is None else len(np.setdiff1d(listed.digests[listed.rows()], then.numpy()))
     if new or moved:
         print0(
             f"{dataset.root} has changed, by {new} new photo(s) and {moved} moved to another class. This run trains on "

@@ -397,7 +397,10 @@ def test_look_alikes_train_and_a_picture_with_conflicting_rows_does_not(rows, ca
     files = training_files(dataset)
     dataset.seen = dataset.seen.adding(files)
     used = {int(files.path(row).stem) for row in [*files.rows(), *held_out_files(dataset).rows()]}
-    assert used == set(range(36)) - {12, 13, 20, 30} and "3 row(s) that give one picture" in capsys.readouterr().out
+    assert (
+        used == set(range(36)) - {12, 13, 20, 30}
+        and capsys.readouterr().out.count("3 row(s) that give one picture") == 1
+    )
 
 
 def test_the_photos_of_an_item_stay_together_and_none_is_retrieved_for_another(train):
