@@ -222,7 +222,7 @@ def main():
         for (name, ours), theirs in zip(compiled.named_parameters(), eager.parameters()):
             assert (ours.grad - theirs.grad).norm() <= 1e-3 * theirs.grad.norm(), name
         compiled.zero_grad(), eager.zero_grad()
-    assert len(buckets) >= 4 and torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 3, buckets
+    assert len(buckets) >= 4 and torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2, buckets  # one a network
 cli.run_script(main)
 """)
     assert "broadcast_buffers" not in finish(start(*torchrun("--nproc_per_node=2"), "compare.py"))
