@@ -294,7 +294,6 @@ def play(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, off_the_gr
     """The model's results, then each control's. With no `judge`, a result is a retrieved photo with its own label."""
     images, queries, labels = benchmark.images, benchmark.queries, benchmark.labels
     gallery = None if judge else Gallery(images)
-    raw = Gallery(images, images.features)
     trials = list(benchmark.draw())
     few = max(1, benchmark.samples // 5)  # a control needs no entropy, and so fewer samples
 
@@ -319,7 +318,7 @@ def play(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, off_the_gr
             found = judge.label(sampler.frozen.decode(latents))
         return found.reshape(len(some), samples, *labels.shape[1:])
 
-    def neighbours(some: list[Trial]) -> Iterator[np.ndarray]:
+    def neighbours(raw: Gallery, some: list[Trial]) -> Iterator[np.ndarray]:
         """No model: one of the query's 20 nearest photos by raw feature, or of half a usual class."""
         count = min(20, max(1, len(images.rows) // benchmark.classes // 2))
         for trial, rows in zip(some, raw.neighbours(features(some), barred(some), count), strict=True):
@@ -333,7 +332,8 @@ def play(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, off_the_gr
         rows["query off the grid"] = trials, partial(model, query=moved_features)
     rows["wrong context"] = list(benchmark.draw(wrong_context=True)), model
     if gallery or not is_tree:
-        rows["raw DINOv2 neighbours" if is_tree else "raw neighbours"] = trials, neighbours
+        raw = Gallery(images, images.features)
+        rows["raw DINOv2 neighbours" if is_tree else "raw neighbours"] = trials, partial(neighbours, raw)
     if not (judge and judge.has_seen_queries):  # judged at the size of samples, it is the best that those could score
         real = {trial.query: benchmark.truth(trial) for trial in trials}
         if judge:
