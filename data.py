@@ -28,7 +28,7 @@ from model import Batch, setting
 from nanovicis import legacy
 from nanovicis.checkpoint import Checkpoint
 from nanovicis.cli import flag
-from nanovicis.datasets import concept_tree
+from nanovicis.datasets import clusters, concept_tree
 from nanovicis.datasets.attributes import UNKNOWN, Attributes, Concept
 from nanovicis.datasets.concept_tree import Tree
 from nanovicis.datasets.duplicates import Seen, near_duplicates
@@ -64,6 +64,7 @@ class Episode(NamedTuple):
 class AttributeEpisodes:
     """Sec. 4.1. A set agrees on one to three attributes: all red means colour. A query and its target agree on them."""
 
+    RELATION = "agrees on"
     SHARES = 0.4, 0.4, 0.2  # of the sets that agree on one, two and three attributes
     TRIES = 30  # a table may allow no perfect draw, and then the last one serves
 
@@ -74,6 +75,7 @@ class AttributeEpisodes:
         in the attributes on which those differ. Its `pick` favours rare kinds of picture, lest common ones drown them.
         """
         self.table = table
+        self.title = table.title
         self.concepts = [concept for concept in table.concepts if concept != table.named(hold_out)]
         if not self.concepts:
             raise UserError("No attribute has two values of two pictures each: add pictures.")
@@ -121,12 +123,17 @@ class TreeEpisodes:
     """Sec. 4.2.1. A set varies over a concept's children: a bird, a dog and a fish mean kind of animal. A query and
     its target come from the same child."""
 
+    RELATION = "varies over the kinds of"
+
     def __init__(self, tree: Tree, classes: dict[str, np.ndarray], spare: int = 2):
         """`classes` are the rows of each leaf. A set leaves `spare` of them unused, for a query and a target."""
         self.tree = tree
         self.classes = classes
         self.spare = spare
         self.concepts = list(tree.children)
+
+    def title(self, concept: str) -> str:
+        return concept
 
     def pick(self, rng: random.Random, node: str, used: Sequence[int] = ()) -> int:
         """An image of any class below `node`, but none of those `used`."""
@@ -211,7 +218,10 @@ class Batches:
         if config.noisy_times:  # Departure: logit-normal times; ndtri makes a uniform draw a normal one
             t = torch.sigmoid(torch.special.ndtri(t) - config.time_shift)
         keep = chance[:, 1] >= CONDITION_DROPOUT
-        return {"context": context, "query": query, "target": target, "noise": noise, "t": t, "keep": keep}
+        batch = {"context": context, "query": query, "target": target, "noise": noise, "t": t, "keep": keep}
+        if config.contrastive:
+            batch["target_feature"] = self.images.features([episode.targets for episode in episodes])
+        return batch
 
     def wrong_contexts(self, step: int) -> Tensor | None:
         """For each set of that batch, one of another concept; if there is another."""
@@ -278,6 +288,16 @@ class Dataset:
         """Those of the files that a run can use if it holds this concept out. It refuses a hopeless run."""
         if hold_out and (table := self.concepts(files)).named(hold_out) not in table.concepts:
             raise UserError(f"--hold-out {hold_out} is no concept that sets can show: name fewer attributes.")
+        return files
+
+    def lacks_concepts(self, files: Files) -> bool:
+        """Whether a run must make its own, by `cluster`."""
+        return False
+
+    def classified(self, files: Files, frozen: Frozen) -> Files:
+        """Unsorted photos get the classes that the model's run made."""
+        if frozen.fitted.get("centres") and self.source.dataset == "folder" and len(files.classes) == 1:
+            return clusters.sort_by_centres(Images(files, frozen, self.cache), frozen.fitted["centres"])
         return files
 
     def inherit(self, concepts: Concepts) -> None:
@@ -352,14 +372,26 @@ class Photos(Dataset):
     def episodes(self, files: Files, hold_out: str = "") -> TreeEpisodes:
         return TreeEpisodes(self.concepts(self.without(files, hold_out)), files.classes)
 
+    def lacks_concepts(self, files: Files) -> bool:
+        is_plain = self.source.dataset == "folder" and not self.source.hierarchy
+        return is_plain and len(self.tree(files.classes).children) < 2
+
     def trainable(self, files: Files, hold_out: str = "") -> Files:
+        if self.lacks_concepts(files):
+            usable = files.of_classes(label for label, rows in files.classes.items() if len(rows) >= FEWEST)
+            if len(usable.classes) < 3 and (len(files.classes) > 1 or len(files.rows()) < clusters.FEWEST_PHOTOS):
+                raise UserError(
+                    f"{files.root} is too small to find concepts in: give three or more subfolders of {FEWEST} photos "
+                    f"each, or {math.ceil(1.25 * clusters.FEWEST_PHOTOS)} photos with no subfolders."
+                )
+            return usable
         large = [label for label, rows in self.without(files, hold_out).classes.items() if len(rows) >= FEWEST]
         tree = self.tree(files.classes).restrict(large)
         if len(tree.children) < 2:
             raise UserError(
                 f"{files.root} gives {len(tree.children)} concept(s), so a context would have nothing to say: sort "
                 f"classes of {FEWEST} or more images into groups, as in animal/cat, animal/dog, vehicle/bus, "
-                "vehicle/car, or let experiments/group_classes.py propose a --hierarchy (docs/data.md)."
+                "vehicle/car (docs/data.md)."
             )
         return files.of_classes(tree.classes)
 
@@ -566,7 +598,8 @@ def resumed_files(dataset: Dataset, training: dict[str, Any]) -> Files:
                 f"{listed.root} lacks {lost} of the photos of {label} that the resumed run trains on: "
                 "restore them, or go on with --init and another --out."
             )
-        moved += int(np.isin(digests, listed.digests[listed.classes.get(label, [])], invert=True).sum())
+        if len(listed.classes) > 1:  # else the classes are clusters
+            moved += int(np.isin(digests, listed.digests[listed.classes.get(label, [])], invert=True).sum())
     if not classes:
         raise UserError(f"The images in {dataset.root} are not the resumed run's: restore them, or use --init.")
     files = listed.only(classes)
@@ -603,10 +636,30 @@ def held_out_files(dataset: Dataset, for_score: bool = False) -> Files:
     return files.keeping(rows)
 
 
+def some_rows(files: Files) -> np.ndarray:
+    return np.random.default_rng(0).permutation(files.rows())[:FIT_PHOTOS]
+
+
+def fit_statistics(frozen: Frozen, files: Files, cache: Cache) -> None:
+    features = Images(files, frozen, cache).features(some_rows(files))
+    frozen.fitted |= {"mean": features.mean(0), "deviation": features.std(0).clamp(min=1e-3)}
+
+
+def cluster(dataset: Dataset, files: Files, frozen: Frozen) -> Files:
+    """Give a folder that has no concepts a tree of its training photos' features."""
+    images = Images(dataset.trainable(files), frozen, dataset.cache)
+    tree, frozen.fitted["centres"] = on_rank0(lambda: clusters.propose_tree(images))
+    if len(tree.children) < 2:
+        raise UserError(f"The photos in {files.root} fall into too few clusters: add some of other kinds.")
+    dataset.known = tree.children
+    print0(f"The folders name no concepts, so the photos' features were clustered into {tree.outline()}")
+    return dataset.classified(files, frozen)
+
+
 def fit_autoencoder(frozen: Frozen, files: Files, cache: Cache) -> None:
     """The toy's, or retrieval's PCA, on training images alone. Rank 0 does it, and all ranks get its weights."""
     network = frozen.autoencoder
-    rows = np.random.default_rng(0).permutation(files.rows())[:FIT_PHOTOS]
+    rows = some_rows(files)
     features = Images(files, frozen, cache).features(rows) if frozen.retrieves else None
 
     def fit() -> Weights:
@@ -632,6 +685,11 @@ def load_data(
         files = resumed_files(dataset, resumed)
     else:
         every = training_files(dataset)
+        if config.layers > 1 and not start:
+            fit_statistics(frozen, dataset.trainable(every, config.hold_out), cache)
+        frozen.fitted.pop("centres", None)  # those of an earlier run's photos
+        if dataset.lacks_concepts(every):
+            every = cluster(dataset, every, frozen)
         files = dataset.trainable(every)
         leave_out(sorted(set(every.classes) - set(files.classes)), "class(es) that are too small, or not in the tree")
         dataset.known = dataset.known or dataset.concepts(files).children
@@ -647,7 +705,7 @@ def load_data(
     dataset.seen = replace(dataset.seen.adding(files), hold_out=hold_out)
     try:
         dataset.read(dataset.held_out_split, outputs)
-        unseen = Images(held_out_files(dataset), frozen, cache, latents=True)
+        unseen = Images(dataset.classified(held_out_files(dataset), frozen), frozen, cache, latents=True)
         print0(f"{len(images.rows)} images train and {len(unseen.rows)} are held out.")
         return batches, make_batches(config, dataset.episodes(unseen.files, config.hold_out), unseen)
     except UserError as error:

@@ -18,6 +18,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import nanovicis  # noqa: F401  (it tunes torch's threads)
+
+# isort: split
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,14 +29,14 @@ from data import AttributeEpisodes, Dataset, Photos, Source, Toy, TreeEpisodes, 
 from model import VICIS, setting
 from nanovicis.checkpoint import load_checkpoint
 from nanovicis.cli import from_flags, parse_flags, run_script
-from nanovicis.datasets import concept_tree
+from nanovicis.datasets import clusters, concept_tree
 from nanovicis.datasets.attributes import UNKNOWN, Concept
 from nanovicis.datasets.concept_tree import Task, Tree, class_id, imagenet_classes, is_wnid, tasks
 from nanovicis.datasets.csv_files import read_sheet
 from nanovicis.datasets.feature_cache import Cache, Images
 from nanovicis.datasets.folders import Files, leave_out
 from nanovicis.distributed import map_chunks, on_rank0, print0
-from nanovicis.evaluation.classifiers import Judge, imagenet_judge, linear_judge
+from nanovicis.evaluation.classifiers import Judge, fitted_judge, imagenet_judge
 from nanovicis.evaluation.report import Report, Results, Scores, entropy, mean, verdict, with_intervals
 from nanovicis.evaluation.retrieval import Gallery
 from nanovicis.files import UserError, refuse_overwriting
@@ -132,6 +135,14 @@ class Trial(NamedTuple):
     seed: int
 
 
+def spoil(context: list[int], count: int, rows: np.ndarray, rng: random.Random) -> None:
+    """Tab. 3: put random ones of `rows` in the place of some of a set's images."""
+    if count >= len(context):
+        raise UserError("--noise would replace the whole set: lower it, or raise --set-size.")
+    for place in rng.sample(range(len(context)), count):
+        context[place] = int(rows[rng.randrange(len(rows))])
+
+
 class AttributeBenchmark:
     """App. A, for the toy or a table: each held-out query has its own set, and several samples."""
 
@@ -160,6 +171,7 @@ class AttributeBenchmark:
             context = self.sets.context(rng, concept, size)
             query, _ = self.sets.pair(rng, concept, context)
             if context := self.wrong_context(rng, concept) if wrong_context else context:
+                spoil(context, self.scoring.noise, self.table.examples, rng)
                 yield Trial(concept, context, query, rng.getrandbits(63))
 
     def wrong_context(self, rng: random.Random, concept: Concept) -> list[int]:
@@ -180,18 +192,22 @@ class AttributeBenchmark:
         return scores if len(found) == self.samples else {"accuracy": scores["accuracy"]}  # entropy grows with them
 
     def rows(self, played: dict[str, Results]) -> dict[str, Scores]:
-        ours, wrong = played.pop("model"), played.get("wrong context", {})
+        ours = played.pop("model")
         rows = {self.name: with_intervals(mean_scores, ours)}
         for concept in ours if 1 < len(ours) <= 10 else ():
             row = rows[f"  {self.table.title(concept)}"] = with_intervals(mean_scores, {concept: ours[concept]})
-            row["wrong_context"] = mean(episode["accuracy"] for episode in wrong.get(concept, ()))
+            for control in "wrong context", "raw neighbours":
+                episodes = played.get(control, {}).get(concept, ())
+                row[control.replace(" ", "_")] = mean(episode["accuracy"] for episode in episodes)
         rows |= {f"{self.name}, {control}": with_intervals(mean_scores, some) for control, some in played.items()}
         counts = list(map(len, self.table.values.values()))
         rows[f"{self.name}, chance"] = {
             "accuracy": mean(100 / len(self.table.concepts[concept]) for concept in self.concepts),
             "entropy": mean(math.log(n) for concept in self.concepts for a, n in enumerate(counts) if a not in concept),
         }
-        if counts == [5, 7, 9, 10] and self.scoring.set_size == 5 and self.name in PAPER_TOY:  # Tab. A
+        if (
+            counts == [5, 7, 9, 10] and (self.scoring.set_size, self.scoring.noise) == (5, 0) and self.name in PAPER_TOY
+        ):  # Tab. A
             rows[f"{self.name}, the paper"] = PAPER_TOY[self.name]
         return rows
 
@@ -203,8 +219,6 @@ class TreeBenchmark:
 
     def __init__(self, dataset: Photos, images: Images, scoring: Scoring, held_out_name: str = ""):
         """The tasks are those that the model was trained for; or, under a `held_out_name`, those of its --hold-out."""
-        if scoring.noise >= scoring.set_size:
-            raise UserError("--noise would replace the whole set: lower it, or raise --set-size.")
         config = images.frozen.config
         self.name = held_out_name
         self.scoring = scoring
@@ -214,7 +228,8 @@ class TreeBenchmark:
 
         @cache
         def elsewhere(folder: Path) -> Images:
-            return Images(held_out_files(dataset.at(folder), for_score=True), images.frozen, images.cache)
+            files = dataset.classified(held_out_files(dataset.at(folder), for_score=True), images.frozen)
+            return Images(files, images.frozen, images.cache)
 
         self.images = images.only(images.files.of_classes(tree.classes))  # another class could only count as wrong
         self.context = elsewhere(scoring.context_data) if scoring.context_data else self.images
@@ -261,8 +276,7 @@ class TreeBenchmark:
                     while self.tree.related(concept, other := rng.choice(self.concepts)):
                         pass
                     context = self.sets.context(rng, other, size)
-                for place in rng.sample(range(size), self.scoring.noise):
-                    context[place] = int(self.context.rows[rng.randrange(len(self.context.rows))])
+                spoil(context, self.scoring.noise, self.context.rows, rng)
                 yield Trial((concept, leaf), context, query, rng.getrandbits(63))
 
     def truth(self, trial: Trial) -> str:
@@ -311,9 +325,11 @@ def play(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, off_the_gr
     def model(some: list[Trial], samples: int = few, query: Any = features) -> np.ndarray:
         """Generate, then judge: labels (trials, samples, ...)."""
         tokens = benchmark.context.tokens([trial.context for trial in some])
-        latents = sampler.latents(tokens, query(some), samples, benchmark.scoring.guidance, some[0].seed)
+        asked = query(some)
+        latents = sampler.latents(tokens, asked, samples, benchmark.scoring.guidance, some[0].seed)
         if gallery:
-            found = labels[gallery.nearest(latents, barred(some, samples))]
+            pull = sampler.pull(tokens, asked, gallery, samples)
+            found = labels[gallery.nearest(latents, barred(some, samples), costs=pull)]
         elif judge:
             found = judge.label(sampler.frozen.decode(latents))
         return found.reshape(len(some), samples, *labels.shape[1:])
@@ -358,13 +374,13 @@ def make_judge(dataset: Dataset, held_out: Images, scoring: Scoring) -> Judge:
     if not files or (is_tree and set(held_out.classes) - set(files.classes)):
         files = held_out.files
     labels = files.labels() if is_tree else dataset.concepts(files).labels
-    return linear_judge(files, labels, frozen, dataset.cache, are_held_out=files is held_out.files)
+    return fitted_judge(files, labels, frozen, dataset.cache, are_held_out=files is held_out.files)
 
 
 def judges_photos(dataset: Dataset, held_out: Images) -> Files | None:
     """Those of the training folder that are not being scored, if it has any."""
     with suppress(UserError):
-        files = dataset.read("train")
+        files = dataset.classified(dataset.read("train"), held_out.frozen)
         files = files.keeping(np.flatnonzero(~np.isin(files.digests, held_out.files.digests[held_out.rows])))
         return files if files.classes else None
     return None
@@ -373,7 +389,7 @@ def judges_photos(dataset: Dataset, held_out: Images) -> Files | None:
 def held_out_images(sampler: Sampler, dataset: Dataset) -> Images:
     if dataset.held_out_split == "val":  # so that one reading of a photo serves all that is kept of it
         dataset.read("val", dataset.cache.outputs(sampler.frozen, latents=False))
-    files = held_out_files(dataset, for_score=True)
+    files = dataset.classified(held_out_files(dataset, for_score=True), sampler.frozen)
     if isinstance(dataset, Photos) and (known := files.of_classes(dataset.tree(files.classes).classes)).classes:
         leave_out(sorted(set(files.classes) - set(known.classes)), "held-out class(es) that are not in the tree")
         files = known
@@ -381,12 +397,12 @@ def held_out_images(sampler: Sampler, dataset: Dataset) -> Images:
 
 
 @torch.no_grad()
-def evaluate(sampler: Sampler, dataset: Dataset, scoring: Scoring, judge: Judge | None = None) -> Report:
+def evaluate(sampler: Sampler, dataset: Dataset, scoring: Scoring) -> Report:
     """The table of scores, on images that the model has not learned from."""
     if scoring.guidance is None:
         scoring = replace(scoring, guidance=sampler.config.eval_guidance)
     images = held_out_images(sampler, dataset)
-    judge = None if sampler.frozen.retrieves else judge or make_judge(dataset, images, scoring)
+    judge = None if sampler.frozen.retrieves else make_judge(dataset, images, scoring)
     hold_out = sampler.config.hold_out
     held = "held out" if dataset.seen.hold_out == hold_out else "not in this fine-tune"  # its --init may have seen it
     rows: dict[str, Scores] = {}
@@ -398,6 +414,10 @@ def evaluate(sampler: Sampler, dataset: Dataset, scoring: Scoring, judge: Judge 
         score = partial(photo_scores, benchmark.tree)
         usual = statistics.median(len(benchmark.queries.classes[leaf]) for _, leaf in benchmark.tasks)
         notes.append(verdict(score, played, usual))
+        if clusters.has_groups(benchmark.tree):
+            notes.append(
+                "This score is against the run's own clusters, which need not be the kinds that you would name."
+            )
         name = type(sampler.model).__name__ + ("" if judge else ", retrieval")
         rows |= tree_rows(name, benchmark.tree, played.pop("model"))
         rows |= {control: with_intervals(score, results) for control, results in played.items()}
@@ -408,7 +428,7 @@ def evaluate(sampler: Sampler, dataset: Dataset, scoring: Scoring, judge: Judge 
         except UserError as error:
             notes.append(f"The held-out {hold_out} has no score. {error}")
     else:
-        if scoring.noise or scoring.context_data or scoring.query_data or scoring.subtree:
+        if scoring.context_data or scoring.query_data or scoring.subtree:
             raise UserError("The model is scored on attributes: leave out the flags that serve a tree of photos.")
         sets = dataset.episodes(images.files, hold_out)
         groups = {SHARED[n]: [concept for concept in sets.concepts if len(concept) == n] for n in SHARED}
@@ -461,8 +481,8 @@ def open_model(flags: Mapping[str, Any], model_class: type = VICIS) -> tuple[Sam
     return Sampler.of(checkpoint, options, model_class), dataset
 
 
-def publish(report: Report, path: Path | None) -> None:
-    print0(str(report))
+def publish(report: Report, path: Path | None, briefly: bool = False) -> None:
+    print0(str(report.in_brief() if briefly else report))
     if path:
         on_rank0(lambda: report.save(path))
 

@@ -67,7 +67,11 @@ class Block(nn.Module):
 
     def attend(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        return self.proj(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        if q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad and x.shape[1] < 128:
+            mixed = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v  # the same, and here torch's is eight times slower
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v)
+        return self.proj(mixed.transpose(1, 2).flatten(2))
 
     def mlp(self, x: Tensor) -> Tensor:
         return self.fc2(F.gelu(self.fc1(x)))
@@ -96,9 +100,14 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 
 class ViT(nn.Module):
-    """The frozen encoder, such as DINOv2: pixels (B, 3, H, W) -> a summary token (CLS), then patch tokens (B, T, D)."""
+    """The frozen encoder, such as DINOv2: pixels (B, 3, H, W) -> a summary token (CLS), then patch tokens (B, T, D).
 
-    def __init__(self, size: int, patch: int, width: int, depth: int, heads: int, registers: int, eps: float):
+    Departure: a token may join the outputs of several evenly spaced `layers`, since the early ones keep more colour.
+    """
+
+    def __init__(
+        self, size: int, patch: int, width: int, depth: int, heads: int, registers: int, eps: float, layers: int = 1
+    ):
         super().__init__()
         self.patchify = nn.Conv2d(3, width, patch, stride=patch)
         self.cls = nn.Parameter(torch.zeros(1, 1, width))
@@ -106,12 +115,18 @@ class ViT(nn.Module):
         self.position = nn.Parameter(torch.zeros(1, 1 + (size // patch) ** 2, width))
         self.blocks = nn.Sequential(*(Block(width, heads, eps=eps) for _ in range(depth)))
         self.norm = nn.LayerNorm(width, eps)
+        self.read_after = {depth - i * depth // layers for i in range(layers)}  # four of twelve are 3, 6, 9 and 12
 
     def forward(self, pixels: Tensor) -> Tensor:
         patches = self.patchify(pixels).flatten(2).mT
         x = torch.cat([self.cls.expand(len(pixels), -1, -1), patches], dim=1) + self.position
-        x = self.blocks(torch.cat([x, self.registers.expand(len(pixels), -1, -1)], dim=1))
-        return self.norm(x[:, : self.position.shape[1]])
+        x = torch.cat([x, self.registers.expand(len(pixels), -1, -1)], dim=1)
+        outputs = []
+        for number, block in enumerate(self.blocks, 1):
+            x = block(x)
+            if number in self.read_after:
+                outputs.append(self.norm(x[:, : self.position.shape[1]]))
+        return torch.cat(outputs, dim=-1)
 
 
 class Adapter(nn.Module):
@@ -197,8 +212,8 @@ class SiT(nn.Module):
 
     def embeddings(self, latents: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """The latents' patches (B, T, D) and the time (B, D)."""
-        x = self.embed(F.pixel_unshuffle(latents, self.patch).flatten(2).mT) + self.position
-        return x, self.time(sinusoids(1000 * t, min(256, x.shape[-1])))
+        x = self.embed(F.pixel_unshuffle(latents, self.patch).flatten(2).mT)
+        return x + self.position.to(x.dtype), self.time(sinusoids(1000 * t, min(256, x.shape[-1])))
 
     def inputs(self, latents: Tensor, t: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
         x, time = self.embeddings(latents, t)
@@ -256,6 +271,15 @@ def flow_sample(
     return x
 
 
+def contrastive_loss(queries: Tensor, targets: Tensor, directions: int, weight: float = 0.3) -> Tensor:
+    """Departure: in its set's space, each query (B, P, D) must lie nearer to its own target than to the other pairs'.
+
+    The flow hardly asks for an attribute that changes few of a latent's numbers, such as a small thing's colour.
+    """
+    distances = (queries[:, :, None] - targets[:, None]).square().sum(-1) / directions  # (B, P, P)
+    return -weight * F.log_softmax(-distances, dim=-1).diagonal(dim1=1, dim2=2).mean()  # a cross-entropy
+
+
 class VICIS(nn.Module):
     """The trained part. It sees frozen features only: context (B, N, T, D) and queries (B, P, D)."""
 
@@ -287,7 +311,11 @@ class VICIS(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The losses by name, of which "loss" is the flow's. Training minimises their sum, and logs each."""
-        condition = self.instantiate(batch["context"], batch["query"])
-        condition = condition * batch["keep"][..., None]  # a few pairs drop it, for classifier-free guidance
+        features = torch.cat([batch[name] for name in ("query", "target_feature") if name in batch], dim=1)
+        condition, *of_targets = self.instantiate(batch["context"], features).split(batch["query"].shape[1], dim=1)
+        kept = condition * batch["keep"][..., None]  # a few pairs drop it, for classifier-free guidance
         target, noise, t = (batch[name].flatten(0, 1) for name in ("target", "noise", "t"))  # each pair on its own
-        return {"loss": flow_loss(self.generator, target, noise, t, condition.flatten(0, 1))}
+        losses = {"loss": flow_loss(self.generator, target, noise, t, kept.flatten(0, 1))}
+        if of_targets:  # only with --contrastive does a batch hold the targets' features
+            losses["contrastive"] = contrastive_loss(condition, of_targets[0], self.sizes.directions)
+        return losses

@@ -6,11 +6,16 @@ python sample.py --ckpt runs/mine/ckpt.pt --context A.jpg B.jpg C.jpg --query Q.
 """
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import nanovicis  # noqa: F401  (it tunes torch's threads)
+
+# isort: split
 import numpy as np
 import torch
 from PIL import Image
@@ -27,7 +32,8 @@ from nanovicis.evaluation.retrieval import Gallery, copies
 from nanovicis.files import UserError, is_ours, refuse_overwriting
 from nanovicis.hardware import Hardware, pick_compute
 from nanovicis.legacy import guided_until
-from nanovicis.networks.frozen import Frozen
+from nanovicis.naming import Naming, name_set
+from nanovicis.networks.frozen import BATCH, Frozen
 from nanovicis.presets import RELEASED_NAME
 
 Context = Sequence[Picture] | str | Path  # pictures, or a folder of them
@@ -43,6 +49,7 @@ class Inference(Hardware):
     flow_steps: int | None = setting(
         None, "Euler steps; fewer are faster and coarser; by default the preset's", least=1
     )
+    pull: float | None = setting(None, "for retrieval: higher keeps nearer the query; by default the preset's", least=0)
     commonality: bool = setting(False, "the authors' model only: read a set for what it shares, not for how it varies")
 
 
@@ -56,12 +63,19 @@ class Request(Inference):
     rank: Path | None = setting(None, "draw nothing new, but sort this folder's photos by the query's value")
 
 
-def examples(context: Context) -> list[Picture]:
-    """The pictures of a context, in which a folder stands for all that it holds."""
+def pictures_in(items: Context | Picture) -> list[Picture]:
+    """A folder stands for all that it holds."""
     pictures: list[Picture] = []
-    for item in [context] if isinstance(context, Picture) else context:
+    for item in [items] if isinstance(items, Picture) else items:
         folder = Path(item).expanduser() if isinstance(item, str | Path) else None
         pictures += [folder / path for path in walk(folder)] if folder and folder.is_dir() else [item]
+    if not pictures:
+        raise UserError(f"There are no pictures in {items}: give some.")
+    return pictures
+
+
+def examples(context: Context) -> list[Picture]:
+    pictures = pictures_in(context)
     if not 2 <= len(pictures) <= 64:
         raise UserError(f"The context has {len(pictures)} picture(s), and models train on 2 to 7: give a few.")
     return pictures
@@ -76,24 +90,28 @@ class Sampler:
         self.config = frozen.config
         self.cache = cache
         self.gallery: Gallery | None = None
+        self.known: dict[str, Any] = {}  # the concepts of a finished run, by which a set is named
 
     @classmethod
     def load(
         cls, ckpt: str | Path, gallery: str | Path | None = None, device: str = "auto", cache: str = "cache", **how: Any
     ) -> "Sampler":
-        """`ckpt` may also be the authors' CompVis/set-learner. `how` takes precision, flow_steps and commonality."""
-        if unknown := set(how) - {"precision", "flow_steps", "commonality"}:
+        """`ckpt` may also be the authors' CompVis/set-learner. `how`: precision, flow_steps, pull, commonality."""
+        if unknown := set(how) - {"precision", "flow_steps", "pull", "commonality"}:
             raise TypeError(f"Sampler.load() takes no {min(unknown)}")
         options = from_flags(Inference, how | {"device": device, "cache": cache})
         return cls.of(load_checkpoint(ckpt), options).with_gallery(gallery)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, options: Inference, model_class: type = VICIS) -> "Sampler":
-        changes = {name: x for name in ("flow_steps", "commonality") if (x := getattr(options, name))}
+        changes = {"flow_steps": options.flow_steps, "pull": options.pull, "commonality": options.commonality or None}
+        changes = {name: x for name, x in changes.items() if x is not None}
         config = replace(checkpoint["config"], **changes)
         frozen = Frozen(config, pick_compute(options, config.use_gpu), checkpoint)
         model = make_model(model_class, frozen.config, checkpoint, frozen.compute.dtype(config.width))
-        return cls(model.requires_grad_(False).eval().to(frozen.device), frozen, Cache(options.cache))
+        sampler = cls(model.requires_grad_(False).eval().to(frozen.device), frozen, Cache(options.cache))
+        sampler.known = deepcopy(checkpoint.get("concepts", {}))
+        return sampler
 
     def with_gallery(self, folder: str | Path | None) -> "Sampler":
         if folder and not self.frozen.retrieves:
@@ -121,21 +139,29 @@ class Sampler:
         together = len(noise) if self.gallery else math.ceil(room / sum(p.numel() for p in self.model.parameters()))
         for some in torch.arange(len(noise)).split(together):
             latents = self.flow(conditions[some], noise[some], request.guidance)  # Euler steps, from noise
-            yield from self.pictures(latents, barred)  # the frozen decoder
+            yield from self.pictures(latents, barred, self.pull(tokens, features, self.gallery))  # the frozen decoder
 
     def directions(self, context: Context) -> np.ndarray:
         """The unit vectors that span the context's concept (K, D)."""
         return self.span(self.tokens(context))[0].cpu().numpy()
 
-    def coordinates(self, context: Context, pictures: Picture | Sequence[Picture]) -> np.ndarray:
-        """Where each picture lies in the space of the context's concept (pictures, K)."""
-        pictures = [pictures] if isinstance(pictures, Picture) else pictures
-        return self.locate(self.tokens(context), self.features(pictures)).numpy()
+    def concept(self, context: Context) -> Naming | None:
+        """The training concepts, by how near the context is to each; if the checkpoint has recorded them."""
+        return name_set(self.known, self.span(self.tokens(context))) if self.known else None
 
-    def rank(self, context: Context, query: Picture, folder: str | Path) -> list[tuple[Path, float]]:
-        """A folder's photos, nearest to the query in the concept's space first. A score is minus that distance."""
-        images = self.folder(folder)
-        return [(images.files.path(row), score) for row, score in self.rank_rows(context, query, images).items()]
+    def coordinates(self, context: Context, pictures: Picture | Sequence[Picture]) -> np.ndarray:
+        """Where each picture lies in the space of the context's concept (pictures, K). A folder's come by name."""
+        features = self.features(pictures_in(pictures))
+        return self.locate(self.span(self.tokens(context)), features)[0].numpy()
+
+    def rank(self, context: Context, query: Picture, folder: Context) -> list[tuple[Any, float]]:
+        """A folder's photos, or those of a list, nearest to the query first. A score is minus that distance."""
+        if isinstance(folder, str | Path):
+            images = self.folder(folder)
+            ranked = self.ranked(context, query, images.features(images.rows))
+            return [(images.files.path(images.rows[place]), score) for place, score in ranked]
+        pictures = pictures_in(folder)
+        return [(pictures[place], score) for place, score in self.ranked(context, query, self.features(pictures))]
 
     # The steps of those, on tensors. Each that runs the model puts it in eval mode, since training may share it.
 
@@ -146,7 +172,8 @@ class Sampler:
         return self.frozen.context_tokens(self.frozen.encoder.read(examples(context))[None])
 
     def features(self, pictures: Sequence[Picture]) -> Tensor:
-        return self.frozen.features(self.frozen.encoder.read(pictures))
+        parts = (pictures[start : start + BATCH] for start in range(0, len(pictures), BATCH))
+        return torch.cat([self.frozen.features(self.frozen.encoder.read(part)) for part in parts])
 
     @torch.no_grad()
     def span(self, tokens: Tensor) -> Tensor:
@@ -155,17 +182,32 @@ class Sampler:
             return self.model.eval().directions(tokens)
 
     @torch.no_grad()
-    def locate(self, tokens: Tensor, features: Tensor) -> Tensor:
-        """Eq. 1 for one set and many features (features, K)."""
-        directions = self.span(tokens)[0]
-        return (self.model.query_map(features.to(self.frozen.device)) @ directions.T).cpu()
+    def locate(self, directions: Tensor, features: Tensor) -> Tensor:
+        """Eq. 1 for each of B sets and all of many features (B, features, K)."""
+        return (self.model.query_map(features.to(self.frozen.device)) @ directions.mT).cpu()
 
-    def rank_rows(self, context: Context, query: Picture, images: Images) -> dict[int, float]:
-        points = self.locate(
-            self.tokens(context), torch.cat([self.features([query]).cpu(), images.features(images.rows)])
-        )
-        scores, order = (-(points[1:] - points[0]).norm(dim=1)).sort(descending=True, stable=True)
-        return dict(zip(images.rows[order.numpy()].tolist(), scores.tolist(), strict=True))
+    def ranked(self, context: Context, query: Picture, features: Tensor) -> list[tuple[int, float]]:
+        """The place of each feature with its score, the best first."""
+        directions = self.span(self.tokens(context))
+        distances = (self.locate(directions, features) - self.locate(directions, self.features([query]))).norm(dim=2)
+        scores, places = (-distances[0]).sort(descending=True, stable=True)
+        return list(zip(places.tolist(), scores.tolist(), strict=True))
+
+    def pull(self, tokens: Tensor, features: Tensor, gallery: Gallery | None, samples: int = 1) -> Tensor | float:
+        """Departure: what a photo loses for its distance from each of B queries (B * samples, photos).
+
+        The flow makes only features that it has met, but Eq. 1 places new ones too. It tells little of a query that
+        is unlike the whole set, so the pull is scaled by that likeness. The unit is the gallery's spread.
+        """
+        if not (gallery and self.config.pull and isinstance(self.model, VICIS)):
+            return 0.0
+        directions = self.span(tokens)
+        photos = torch.cat([self.locate(directions, gallery.images.features(rows)) for rows in gallery.parts], dim=1)
+        queries = self.locate(directions, features).diagonal().T[:, None]  # each under its own set
+        spread = photos.var(1, correction=0).sum(1, keepdim=True).sqrt().clamp(min=1e-9)
+        likeness = torch.cosine_similarity(tokens.flatten(1, 2).cpu(), features[:, None].cpu(), dim=2).amax(1, True)
+        costs = self.config.pull * likeness.clamp(min=0) * (photos - queries).norm(dim=2) / spread
+        return costs.repeat_interleave(samples, dim=0)
 
     @torch.no_grad()
     def conditions(self, tokens: Tensor, features: Tensor, samples: int) -> Tensor:
@@ -200,13 +242,13 @@ class Sampler:
         conditions = self.conditions(tokens, features, samples)
         return self.flow(conditions, self.noise(len(conditions), seed), guidance)
 
-    def pictures(self, latents: Tensor, barred: Sequence[int] = ()) -> list[Image.Image]:
+    def pictures(self, latents: Tensor, barred: Sequence[int] = (), pull: Tensor | float = 0.0) -> list[Image.Image]:
         """Decoded; or else retrieved, none from the gallery's rows `barred`, each with its file in info["path"]."""
         if not self.frozen.retrieves:
             return to_pil(self.frozen.decode(latents))
         if self.gallery is None:
             raise UserError("Preset `retrieval` shows real photos: pass --gallery with a folder to find them in.")
-        rows = self.gallery.nearest(latents, [barred] * len(latents), repeat_cost=0.2)
+        rows = self.gallery.nearest(latents, [barred] * len(latents), repeat_cost=0.2, costs=pull)
         pictures = to_pil(self.gallery.images.pictures(rows, self.config.image_size))
         for row, picture in zip(rows, pictures, strict=True):
             picture.info["path"] = self.gallery.images.files[row]
@@ -226,10 +268,14 @@ class Sampler:
 
 
 def write_ranking(sampler: Sampler, context: list[Picture], request: Request, images: Images, out: Path) -> None:
-    """Print every photo's score, and draw the best that are none of the inputs."""
-    scores = sampler.rank_rows(context, request.query, images)
+    """Print the scores, only the best on a terminal, and draw the best photos that are none of the inputs."""
+    ranked = sampler.ranked(context, request.query, images.features(images.rows))
+    scores = {images.rows[place]: score for place, score in ranked}
+    lines = [f"{score:8.3f}  {images.files.path(row)}" for row, score in scores.items()]
+    if sys.stdout.isatty() and len(lines) > request.samples:
+        lines[request.samples :] = [f"... and {len(lines) - request.samples} more: a pipe or a file gets them all."]
     print0("Each photo's score is minus its distance from the query, in the space that the set names:")
-    print0("\n".join(f"{score:8.3f}  {images.files.path(row)}" for row, score in scores.items()))
+    print0("\n".join(lines))
     inputs = set(copies(images, [*context, request.query]))
     others = {images.files.digests[row]: images.files[row] for row in scores if row not in inputs}  # each photo once
     if not others:
@@ -281,6 +327,8 @@ def main() -> None:
     sampler = Sampler.of(load_checkpoint(request.ckpt), request).with_gallery(request.gallery)
     if len(context) > sampler.config.max_set_size:
         print0(f"Using all {len(context)} examples, though the model trained on {sampler.config.max_set_size} at most.")
+    if naming := sampler.concept(context):
+        print0(str(naming))
     if request.rank:
         write_ranking(sampler, context, request, sampler.folder(request.rank), out)
     else:

@@ -7,7 +7,6 @@ torchrun --nproc_per_node=8 train.py --dataset imagenet
 From Python, `train(dataset="toy", steps=300)` takes the same flags and returns a Sampler.
 """
 
-import os
 import random
 import time
 from collections import defaultdict
@@ -18,25 +17,19 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # before torch loads; threads that spin crawl on a busy laptop
+import nanovicis  # noqa: F401  (it tunes torch's threads)
+
+# isort: split
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from data import (
-    DATASETS,
-    Batches,
-    Dataset,
-    Source,
-    Toy,
-    load_data,
-    micro_batches,
-    open_dataset,
-)
+from data import DATASETS, Batches, Dataset, Source, Table, Toy, load_data, micro_batches, open_dataset
 from eval import Scoring, evaluate, publish
 from model import VICIS, Batch
 from nanovicis.checkpoint import FORMAT, load_checkpoint, make_model
 from nanovicis.cli import from_flags, parse_flags, run_script
+from nanovicis.datasets import clusters
 from nanovicis.datasets.concept_tree import Tree
 from nanovicis.datasets.feature_cache import Cache
 from nanovicis.datasets.images import save_picture
@@ -46,6 +39,7 @@ from nanovicis.evaluation.retrieval import Gallery
 from nanovicis.files import UserError, atomic_write, lock_folder, write_json
 from nanovicis.hardware import Compute, pick_compute, should_compile, wrap_blocks
 from nanovicis.muon import Muon
+from nanovicis.naming import known_concepts
 from nanovicis.networks.frozen import Frozen
 from nanovicis.presets import PRESETS, Config, suitable_steps
 from nanovicis.run import (
@@ -178,10 +172,17 @@ def preview(sampler: Sampler, batches: Batches, samples: int, caveat: str, path:
     """The same few episodes each time, as context | query | samples."""
     images, rows = batches.images, []
     for seed, (title, context, query) in enumerate(batches.episodes.showcase(random.Random(0), 4)):
-        latents = sampler.latents(images.tokens([context]), images.features([query]), samples, None, seed)
-        results = sampler.pictures(latents, barred=[*context, query])
+        tokens, features = images.tokens([context]), images.features([query])
+        latents = sampler.latents(tokens, features, samples, None, seed)
+        results = sampler.pictures(latents, [*context, query], sampler.pull(tokens, features, sampler.gallery))
         rows.append((title + caveat, [images.files[row] for row in context], images.files[query], results))
     save_picture(sampler.grid(rows), path, "run")
+
+
+def show_groups(dataset: Dataset, frozen: Frozen, folder: Path) -> None:
+    splits = [dataset.classified(files, frozen) for files in dataset.listings.values() if files]
+    clusters.write_groups(Tree(dataset.known), splits, folder)
+    print0(f"{folder} has a sheet of each group, to choose a set from; photos.csv there gives each photo's group.")
 
 
 # The run.
@@ -208,7 +209,7 @@ def planned_steps(dataset: Dataset, config: Config, preset: str, resumes: bool) 
     if not resumes:
         usable = dataset.trainable(dataset.listed("train") or dataset.read("train"), config.hold_out)
         photos = len(usable.rows())
-        if isinstance(concepts := dataset.concepts(usable), Tree):
+        if not dataset.lacks_concepts(usable) and isinstance(concepts := dataset.concepts(usable), Tree):
             print0(concepts.outline())
     return round(dataset.steps_factor * (PRESETS.get(preset, config).steps or suitable_steps(photos)))
 
@@ -219,7 +220,7 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
     resumed = start.get("training", {}) if start else {}
     dataset = open_dataset(source, Cache(run.cache), start, not resumed, parts.datasets)
     preset = run.model or (start["preset"] if start else dataset.preset)
-    config = settings(flags, preset, start)
+    config = settings(flags, preset, isinstance(dataset, Table), start)
     compute = training_compute(run, preset, config, resumed.get("precision", "auto"))
     device = compute.device
 
@@ -267,6 +268,7 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
             "frozen": frozen.state_dict(),
             "tables": [(path.relative_to(root) if path.is_relative_to(root) else path).as_posix() for path in tables],
             "tree": dataset.known,
+            "concepts": sampler.known,
             "seen": dataset.seen.state_dict(),  # so that no photo that it has learned from is ever scored
         }
         training = {  # only a resume needs this, and export.py drops it
@@ -286,6 +288,8 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
     sampler.gallery = Gallery((held_out or batches).images) if frozen.retrieves else None
     if isinstance(dataset, Toy) and config.autoencoder == "toy":
         attempt(lambda: print0(check_autoencoder(frozen, run.out / "restored.png")), "restored.png")
+    if not first_step and clusters.has_groups(Tree(dataset.known)):
+        attempt(lambda: show_groups(dataset, frozen, run.out / "groups"), "folder of groups")
     print0(f"Training {sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters for {config.steps} steps.")
 
     # The loop.
@@ -330,12 +334,18 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
                 raise KeyboardInterrupt
             if run.preview and (preview_now or is_last):
                 next_preview = rest_after(lambda: attempt(draw, "samples.png"), 100)
+    if isinstance(model, VICIS) and hasattr(batches.episodes, "title"):
+        sampler.known = known_concepts(sampler, batches, held_out)
+        if steps:
+            attempt(save, "checkpoint, with which samples would name their concept")
     print0(f"Saved {run.out / 'ckpt.pt'}." if steps else "It had already finished: raise --steps.")
 
     if config.final_score and held_out:
         try:
             scoring = Scoring(effort=min(1, config.steps / usual_steps))
-            publish(parts.evaluate(sampler, dataset, scoring), run.out / "scores.json")
+            publish(
+                parts.evaluate(sampler, dataset, scoring), run.out / "scores.json", briefly=isinstance(dataset, Toy)
+            )
         except UserError as error:
             print0(f"The model is saved, but has no score. {error}")
     return sampler

@@ -9,7 +9,6 @@ Both run the set learner once a set, in the same --precision.
 It also takes the settings of train.py. Here --sets is by default one micro-batch, and --depth is the set learner's too.
 """
 
-import os
 import statistics
 import sys
 import timeit
@@ -19,13 +18,14 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-if "--sampling-only" not in sys.argv:  # train.py sets this, and sample.py does not
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import nanovicis  # noqa: F401  (it tunes torch's threads)
+
+# isort: split
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from model import VICIS, Batch, flow_sample, setting
 from nanovicis.checkpoint import make_model
 from nanovicis.cli import from_flags, parse_flags, pick, run_script
@@ -48,16 +48,16 @@ class Options(Hardware):
     compile: bool | None = setting(None, "use torch.compile; by default where train.py does")
     seconds: float = setting(10, "the least time for which each variant is timed", above=0)
     count_only: bool = setting(False, "count parameters, FLOPs and memory, and run nothing")
-    sampling_only: bool = setting(False, "time sampling alone, with the threads of sample.py")
+    sampling_only: bool = setting(False, "time sampling alone")
     json: Path | None = setting(None, "also save the figures here")
 
 
 def random_frozen(config: Config, compute: Compute) -> Frozen:
     """Networks of the published shapes. Nothing is downloaded."""
-    width = config.feature_dim
+    width = config.feature_dim // config.layers
     vit = {"patch": 14, "width": width, "depth": 24 if width >= 1024 else 12, "heads": width // 64, "registers": 4}
     with (
-        mock.patch.object(DINOv2, "load", lambda _, size: DINOv2({"size": size, "eps": 1e-6, **vit})),
+        mock.patch.object(DINOv2, "load", lambda _, size, n: DINOv2({"size": size, "layers": n, "eps": 1e-6, **vit})),
         mock.patch.object(VAE, "load", lambda _, size: VAE({"size": size, "widths": [128, 256, 512, 512], "depth": 2})),
     ):
         return Frozen(config, compute)
@@ -76,7 +76,8 @@ def random_batch(config: Config, sets: int, size: int, cached: bool) -> Batch:
         context = torch.randn(sets, size, tokens, config.feature_dim)
     target, noise = torch.randn(2, *pairs, *config.latent_shape)
     query, t = torch.randn(*pairs, config.feature_dim), torch.rand(pairs)
-    return {"context": context, "query": query, "target": target, "noise": noise, "t": t, "keep": t > 0.1}
+    batch = {"context": context, "query": query, "target": target, "noise": noise, "t": t, "keep": t > 0.1}
+    return batch | {"target_feature": torch.randn_like(query)} if config.contrastive else batch
 
 
 def count(config: Config, size: int) -> dict[str, float]:
@@ -173,6 +174,7 @@ def main() -> None:
     preset = MODELS[options.model]
     defaults = {"sets": preset.micro_sets or preset.sets, "set_depth": flags.get("depth", preset.set_depth)}
     config = replace(preset, **pick(Config, defaults | flags))
+    config = replace(config, feature_dim=config.layers * config.feature_dim)
     compute = pick_compute(options, config.use_gpu)
     torch.set_num_threads(config.threads or torch.get_num_threads())
     name = torch.cuda.get_device_name() if compute.device.type == "cuda" else f"{torch.get_num_threads()} threads"

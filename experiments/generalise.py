@@ -109,8 +109,10 @@ def main(options: Options) -> None:
         rows.append((title, context, query, sampler.generate(context, query, seed=options.seed)))
         if not sampler.gallery:
             continue
-        latents = sampler.latents(sampler.tokens(context), sampler.features([query]), 100, None, options.seed)
-        found = sampler.gallery.nearest(latents, [copies(study.images, [*context, query])] * 100)
+        tokens, feature = sampler.tokens(context), sampler.features([query])
+        latents = sampler.latents(tokens, feature, 100, None, options.seed)
+        pull = sampler.pull(tokens, feature, sampler.gallery)
+        found = sampler.gallery.nearest(latents, [copies(study.images, [*context, query])] * 100, costs=pull)
         counts = Counter(words.get(label, label) for label in study.images.files.labels()[found])
         commonest = ", ".join(f"{name} {n}" for name, n in counts.most_common(6))
         print(f"{title}: 100 retrieved photos of {len(counts)} classes: {commonest}")

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from experiments.study import Study, StudyOptions, run
+from experiments.study import Study, StudyOptions, averaged, run
 from model import project, setting
 from nanovicis.datasets.images import sheet
 from nanovicis.evaluation.report import Report, entropy, mean
@@ -64,10 +65,13 @@ def main(options: Options) -> None:
         columns.append(sampler.pictures(latents[:6]))
         if study.is_toy:
             found = judge(sampler.frozen.decode(latents))
+            values = found[:, list(ATTRIBUTES).index(concept)]
             judged = dict(zip(ATTRIBUTES, found[found[:, 0] >= 0].T.tolist(), strict=True))
             moved = judged.pop(concept)
             rest = mean(entropy(n / len(moved) for n in Counter(free).values()) for free in judged.values())
             report.rows[f"stop {stop}"] = {"clean": len(moved), f"mean_{concept}": mean(moved), "entropy": rest}
+            is_between = [value >= 0 and str(ATTRIBUTES[concept][value]) not in ends for value in values]
+            report.rows[f"stop {stop}"] |= averaged("neither_end", 100 * np.array(is_between))
     heading = f"{report.title}; retrieval: nearest real photos" if sampler.gallery else report.title
     study.finish(report, sheet([heading], [("", [row]) for row in zip(*columns, strict=True)]))
 

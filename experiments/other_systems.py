@@ -65,7 +65,8 @@ def main(step: str, options: Options) -> None:
         tokens = benchmark.context.tokens([trial.context for trial in some])
         features = benchmark.queries.features([trial.query for trial in some])
         guidance = sampler.config.eval_guidance if options.guidance is None else options.guidance
-        pictures = sampler.pictures(sampler.latents(tokens, features, 1, guidance, some[0].seed))
+        latents = sampler.latents(tokens, features, 1, guidance, some[0].seed)
+        pictures = sampler.pictures(latents, pull=sampler.pull(tokens, features, sampler.gallery))
         for trial, picture in zip(some, pictures, strict=True):
             save_picture(picture, outputs / f"{ids[trial.seed]}.png")
         return [[""]] * len(some)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from experiments.study import Study, StudyOptions, run
+from experiments.study import Study, StudyOptions, averaged, run
 from model import setting
 from nanovicis.datasets.concept_tree import Tree, imagenet_classes, place
 from nanovicis.datasets.images import Picture, read_images, to_pil
@@ -46,7 +46,7 @@ def outcome(tree: Tree, found: str | None, distance: float, meant: str, other: s
 @dataclass(frozen=True)
 class Options(StudyOptions):
     concepts: Sequence[str] = setting(("animal.n.01", "conveyance.n.03"), "two concepts, one for each object")
-    episodes: int = setting(100, "queries, half of them for each concept", least=1)
+    episodes: int = setting(100, "queries, half of them for each concept", least=2)
     judge: str = setting("base", "the classifier: base, large, a hub name or a folder")
 
 
@@ -67,8 +67,9 @@ def main(options: Options) -> None:
         objects = [rng.choice([row for row in study.below(concept) if row not in context]) for concept in concepts]
         query = side_by_side(study.paths(rng.sample(objects, 2)))
         feature = sampler.features([query])
-        latents = sampler.latents(study.images.tokens([context]), feature, 1, None, rng.getrandbits(63))
-        result = sampler.pictures(latents, [*context, *objects])
+        tokens = study.images.tokens([context])
+        latents = sampler.latents(tokens, feature, 1, None, rng.getrandbits(63))
+        result = sampler.pictures(latents, [*context, *objects], sampler.pull(tokens, feature, sampler.gallery))
         distance = 1 - float(F.cosine_similarity(feature, sampler.features(result)))
         found = place(tree, str(judge.label(read_images(result, result[0].width))[0]))
         values = [tree.instantiation(concept, labels[row]) for concept, row in zip(concepts, objects, strict=True)]
@@ -76,6 +77,8 @@ def main(options: Options) -> None:
         for name in "all", concepts[0]:
             counts[name][verdict] += 1
         rows.append((verdict, study.paths(context), query, result))
+    for kind, key in ("correct", "accuracy"), ("wrong concept", "other_object"):
+        counts["all"] |= averaged(key, [100 * (verdict == kind) for verdict, *_ in rows])
     study.finish(Report(f"{options.episodes} results, model-labelled", counts), sampler.grid(rows[:10]))
 
 

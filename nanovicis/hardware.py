@@ -1,6 +1,8 @@
 """How to compute, apart from what is computed: the device, the precision, compiling and activation checkpointing."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -57,6 +59,14 @@ def has_bf16(device: torch.device) -> bool:
     )
 
 
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, and faulting them in again took a fifth of a step on a CPU."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # see `man mallopt`
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 def pick_compute(hardware: Hardware, use_gpu: bool = True) -> Compute:
     """This process's device and precision. Under torchrun it also joins the other ranks."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
@@ -73,6 +83,7 @@ def pick_compute(hardware: Hardware, use_gpu: bool = True) -> Compute:
             raise UserError(f"This machine has {torch.cuda.device_count()} GPU(s): lower --nproc_per_node.")
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # so that fp32 means fp32; matrix products leave TF32 off by default
+    keep_freed_memory()
     init_process_group("nccl" if name == "cuda" else "gloo")
     if hardware.precision == "auto":
         return Compute(device, "mixed" if has_bf16(device) else "fp32")

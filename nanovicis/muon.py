@@ -35,8 +35,10 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             grads = torch.stack([matrix.grad for matrix in group["params"]])
             state = self.state[group["params"][0]]
-            state["momentum"] = grads + self.MOMENTUM * state.get("momentum", 0)
-            ahead = (grads + self.MOMENTUM * state["momentum"]).to(self.dtype)  # Nesterov
+            if not state:
+                state["momentum"] = torch.zeros_like(grads)
+            momentum = torch.add(grads, state["momentum"], alpha=self.MOMENTUM, out=state["momentum"])
+            ahead = grads.add_(momentum, alpha=self.MOMENTUM).to(self.dtype)  # Nesterov
             _, rows, columns = ahead.shape
             steps = orthogonalise(ahead.mT).mT if rows > columns else orthogonalise(ahead)
             for matrix, step in zip(group["params"], steps, strict=True):

@@ -19,6 +19,7 @@ class Architecture(Sizes):
     encoder: str = setting("facebook/dinov2-with-registers-large", "a DINOv2 (hub name or folder), or toy")
     autoencoder: str = setting("stabilityai/sd-vae-ft-ema", "an SD VAE (hub name or folder), pixels, pca or toy")
     encoder_size: int = setting(224, "side of the pictures that the encoder sees", least=1)
+    layers: int = setting(1, "layers of a DINOv2 that a feature joins; several are then standardised", least=1)
     image_size: int = setting(256, "side of the pictures that come out", least=1)
     fit_steps: int = setting(0, "steps that fit the toy's autoencoder", least=0)
     patch_tokens: bool = setting(True, "the set learner reads each picture's patch tokens; else its CLS token")
@@ -38,6 +39,7 @@ class Recipe(Architecture):
     noisy_times: bool = setting(False, "draw t as sigmoid(N(-time_shift, 1)), not uniformly")
     time_shift: float = setting(0.7, "with --noisy-times: higher is nearer the noise")
     feature_noise: float = setting(0.0, "noise on context and query features, in units of their deviation", least=0)
+    contrastive: bool = setting(False, "add a loss that draws a query's coordinates to its target's")
     hold_out: str = setting("", "a concept to keep out of training: shape+colour, or a node of the tree")
     commonality: bool = setting(False, "the authors' model only: read a set for what it shares, not for how it varies")
     seed: int = setting(0, "seed of the weights, the episodes and the noise", least=0, most=2**32)
@@ -56,6 +58,9 @@ class Config(Recipe):
     sample_past_clamp: bool = setting(False, "with predict_target: take Euler steps after CLAMP_TIME", flag=False)
     keep_brightness: bool = setting(False, "for --autoencoder pixels: guidance may not brighten or dim a picture")
     flow_steps: int = setting(50, "Euler steps in sampling", least=1)
+    pull: float = setting(
+        0.0, "for retrieval: how much a photo's distance from the query's coordinates counts", least=0
+    )
     eval_episodes: int = setting(100, "default of eval.py's --episodes; 0 gives about 1,000 results in all", least=0)
     final_score: bool = setting(False, "end the run with its score")
     cache_patches: bool = setting(False, "cache the context's patch tokens; else the encoder runs at every step")
@@ -77,6 +82,8 @@ class Config(Recipe):
             raise UserError("--width and --set-width must be multiples of --head-dim, and of 4.")
         if (self.encoder == "toy") != (self.autoencoder == "toy"):
             raise UserError("--encoder toy and --autoencoder toy go together.")
+        if self.layers > 1 and self.encoder in ("toy", "released"):
+            raise UserError(f"The encoder {self.encoder} gives its last layer only: pass --layers 1.")
         if self.orthogonal and self.directions > self.direction_dim:
             raise UserError("Orthogonal --directions cannot be more than --direction-dim.")
         if self.keep_brightness and self.autoencoder != "pixels":
@@ -99,10 +106,10 @@ LAPTOP = Config(  # what all presets but L share; each departure from the paper 
     lr=3e-3, muon_lr=0.01, warmup=30, lr_decay=0.5, noisy_times=True, final_score=True, micro_sets=0,
 )
 SMALL = replace(
-    LAPTOP, encoder_size=56, image_size=64, latent_size=8, cache_patches=True,
-    directions=8, adapter_width=128, width=128, depth=2, head_dim=32,
-    steps=6000, sets=8, pairs=14, max_set_size=5, weight_decay=0.1, time_shift=1.0,
-    guidance=5.0, eval_guidance=5.0, flow_steps=20, eval_episodes=2,
+    LAPTOP, encoder_size=56, layers=4, image_size=64, latent_size=8, cache_patches=True,
+    directions=8, adapter_width=128, width=256, depth=4,
+    steps=1400, sets=16, pairs=20, max_set_size=5, weight_decay=0.1, time_shift=0.5, contrastive=True,
+    guidance=3.0, eval_guidance=3.0, flow_steps=20, eval_episodes=2,
 )
 PRESETS = {
     "toy": replace(
@@ -122,7 +129,7 @@ PRESETS = {
         latent_channels=32, latent_size=1,
         directions=8, width=96, depth=2, head_dim=16,
         steps=0, sets=16, pairs=32, max_set_size=7, feature_noise=1.0,
-        guidance=4.0, flow_steps=4, eval_episodes=20),
+        guidance=4.0, flow_steps=4, pull=3.0, eval_episodes=20),
     "B": replace(
         SMALL, encoder=Config.encoder, feature_dim=1024, encoder_size=224, image_size=256, latent_size=32,
         set_width=768, set_depth=12, direction_dim=256, adapter_width=768, width=768, depth=12, head_dim=64,
@@ -130,6 +137,8 @@ PRESETS = {
         guidance=3.0, eval_guidance=4.0, flow_steps=50, eval_episodes=100, final_score=False, micro_sets=5),
     "L": Config(),
 }
+# Early layers keep colour, and blur kinds. So what `retrieval` makes of them serves a table, and harms a tree.
+FOR_TABLES = {"retrieval": replace(PRESETS["retrieval"], layers=4, contrastive=True)}
 RELEASED = Config(  # the authors' model; the second line is for fine-tuning it on one GPU
     encoder="released", autoencoder="released", networks="released", encoder_size=256,
     steps=2000, sets=8, pairs=8, lr=2e-5, warmup=100, lr_decay=0.5, micro_sets=1,

@@ -21,7 +21,7 @@ from nanovicis.distributed import WORLD_SIZE, on_rank0, print0
 from nanovicis.files import UserError, atomic_write, free_name, is_ours, refuse_overwriting
 from nanovicis.hardware import Compute, Hardware, pick_compute
 from nanovicis.networks.frozen import ROLES, Frozen
-from nanovicis.presets import PRESETS, RELEASED_NAME, Architecture, Config, Recipe
+from nanovicis.presets import FOR_TABLES, PRESETS, RELEASED_NAME, Architecture, Config, Recipe
 
 OUTPUTS = {"config.json": "run", "log.csv": "run", "samples.png": "run", "restored.png": "run", "scores.json": "score"}
 
@@ -58,10 +58,10 @@ def starting_point(run: Run, kind: str) -> Checkpoint | None:
     return start
 
 
-def settings(flags: dict[str, Any], preset: str, start: Checkpoint | None) -> Config:
+def settings(flags: dict[str, Any], preset: str, is_table: bool, start: Checkpoint | None) -> Config:
     """The flags, over the checkpoint's settings or the preset's. Some cannot change once there are weights."""
     if not start:
-        config = replace(PRESETS[preset], **pick(Config, flags))
+        config = replace((PRESETS | FOR_TABLES if is_table else PRESETS)[preset], **pick(Config, flags))
         if {config.encoder, config.autoencoder} & {"released", "toy-1"}:
             raise UserError("These frozen networks come only with a checkpoint: pass --init.")
         return config

@@ -31,7 +31,7 @@ from nanovicis.networks.base import Weights
 from nanovicis.networks.frozen import BATCH, Frozen
 
 SHARD = 512  # photos that are decoded together, and whose rows share a file
-RESIDENT_BYTES = 256e6  # fewer rows than this are kept in memory; more are read as they are asked for
+RESIDENT_BYTES = 512e6  # fewer rows than this are kept in memory; more are read as they are asked for
 FILE = np.dtype([("digest", "<i8"), ("thumbnail", "u1", CELLS)])
 
 
@@ -206,7 +206,7 @@ class Images:
 
     def features(self, rows: Any) -> Tensor:
         """CLS tokens (..., D)."""
-        return self.cached(self.stores[0], rows)[..., 0, :].float()
+        return self.frozen.standardised(self.cached(self.stores[0], rows)[..., 0, :].float())
 
     def latents(self, rows: Any) -> Tensor:
         if self.frozen.retrieves:
@@ -217,8 +217,9 @@ class Images:
         """Cached tokens (B, N, T, D), or pictures where those are too large to cache (0.5 MB an image in `L`)."""
         if not self.frozen.config.context_is_cached:
             return torch.stack([self.context_pictures(context) for context in rows])
-        tokens = self.cached(self.stores[0], rows).float()
-        return tokens[:, :, 1:] if self.frozen.config.patch_tokens else tokens
+        if self.frozen.config.patch_tokens:
+            return self.cached(self.stores[0], rows)[:, :, 1:].float()
+        return self.features(rows)[:, :, None]
 
     def context_pictures(self, rows: Sequence[int]) -> Tensor:
         """A photo is never worth a run: if it cannot be read, another of its set shows twice."""

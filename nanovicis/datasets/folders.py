@@ -4,6 +4,7 @@ train/<class>/**, val/<class>/**       ImageNet, or nested folders with their ow
 ILSVRC/Data/CLS-LOC/{train,val}        Kaggle's ImageNet, labelled by LOC_val_solution.csv
 train/<wnid>/images, val/images        Tiny ImageNet, labelled by val/val_annotations.txt
 <class>/**                             no split: data.py holds a fifth out
+*                                      no classes: clusters.py makes some
 """
 
 import copy
@@ -254,6 +255,8 @@ def list_split(root: Path, split: str, nested: bool) -> Files | None:
             )
     if nested:
         labels = {path: folder for path, folder in folders.items() if folder not in inner}
+        if 2 * len(labels) < len(paths):  # most lie in no class folder, so the photos are unsorted
+            labels = dict.fromkeys(paths, "")
     else:
         labels = {path: folder.partition("/")[0] for path, folder in folders.items() if folder}
     leave_out([str(base / path) for path in paths if path not in labels], "file(s) that lie beside class folders")

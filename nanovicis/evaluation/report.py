@@ -46,6 +46,14 @@ def with_intervals(score: Callable[[Results], Scores], results: Results, draws: 
     return scores | {f"{key}_ci": 1.96 * float(np.std([again[key] for again in redrawn])) for key in scores}
 
 
+def cell(scores: Scores, key: str) -> str:
+    if not math.isfinite(scores.get(key, math.nan)):
+        return "-"
+    digits = 0 if type(scores[key]) is int else 3 if key.startswith(("entropy", "diversity", "loss")) else 2
+    shown = [key, f"{key}_ci"] if scores.get(f"{key}_ci") else [key]  # a few episodes may all agree by luck
+    return " ± ".join(f"{scores[name]:.{digits}f}" for name in shown)
+
+
 def aligned(table: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
@@ -60,17 +68,18 @@ class Report:
     notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        def cell(scores: Scores, key: str) -> str:
-            if not math.isfinite(scores.get(key, math.nan)):
-                return "-"
-            digits = 0 if type(scores[key]) is int else 3 if key.startswith(("entropy", "diversity", "loss")) else 2
-            shown = [key, f"{key}_ci"] if scores.get(f"{key}_ci") else [key]  # a few episodes may all agree by luck
-            return " ± ".join(f"{scores[name]:.{digits}f}" for name in shown)
-
         keys = list(dict.fromkeys(key for scores in self.rows.values() for key in scores if not key.endswith("_ci")))
         table = [["", *(key.replace("_", " ") for key in keys)]]
         table += [[name, *(cell(scores, key) for key in keys)] for name, scores in self.rows.items()]
         return "\n".join([self.title, *aligned(table), *self.notes])
+
+    def in_brief(self) -> "Report":
+        """The rows that have controls, each with the accuracies of the chief ones beside it."""
+        rows = {name: dict(row) for name, row in self.rows.items() if f"{name}, chance" in self.rows}
+        for name, row in rows.items():
+            for control in "wrong context", "chance", "the paper":
+                row[control] = self.rows.get(f"{name}, {control}", {}).get("accuracy", math.nan)
+        return Report(self.title, rows, [*self.notes, "scores.json and eval.py have the other rows."]) if rows else self
 
     def save(self, path: Path) -> None:
         rows = {name: {k: v if math.isfinite(v) else None for k, v in row.items()} for name, row in self.rows.items()}

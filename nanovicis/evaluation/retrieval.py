@@ -28,8 +28,8 @@ class Gallery:
         """Photos are compared by the cosine of what `embed` makes of their rows: by default, their latents."""
         self.images = images
         self.rows = images.rows[np.sort(np.unique(images.files.digests[images.rows], return_index=True)[1])]
-        parts = np.array_split(self.rows, 1 + len(self.rows) // 10_000)
-        self.vectors = F.normalize(torch.cat(list(map(embed or images.latents, parts))).flatten(1), dim=1)
+        self.parts = np.array_split(self.rows, 1 + len(self.rows) // 10_000)
+        self.vectors = F.normalize(torch.cat(list(map(embed or images.latents, self.parts))).flatten(1), dim=1)
 
     def similarities(self, vectors: Tensor, barred: Barred) -> Tensor:
         cosines = F.normalize(vectors.flatten(1).cpu(), dim=1) @ self.vectors.T
@@ -40,9 +40,11 @@ class Gallery:
             raise UserError(f"The gallery {self.images.files.root} holds only the inputs: add other photos.")
         return cosines
 
-    def nearest(self, vectors: Tensor, barred: Barred, repeat_cost: float = 0.0) -> list[int]:
-        """A row for each. A photo loses `repeat_cost` each time that it is chosen, so a close second gets a turn."""
-        cosines = self.similarities(vectors, barred)
+    def nearest(
+        self, vectors: Tensor, barred: Barred, repeat_cost: float = 0.0, costs: Tensor | float = 0.0
+    ) -> list[int]:
+        """A row for each, by cosine less `costs`. Being chosen costs `repeat_cost`, so a close second gets a turn."""
+        cosines = self.similarities(vectors, barred) - costs
         for i, cosine in enumerate(cosines):
             cosines[i + 1 :, cosine.argmax()] -= repeat_cost
         return self.rows[cosines.argmax(1).numpy()].tolist()

@@ -77,21 +77,22 @@ class DINOv2(Network):
     std: Tensor
 
     def __init__(self, layout: dict[str, Any]):
-        super().__init__(layout["size"], (layout["width"],))
+        vit = ViT(**layout)
+        super().__init__(layout["size"], (layout["width"] * len(vit.read_after),))
         self.layout = layout
         self.width = layout["width"]
-        self.vit = ViT(**layout)
+        self.vit = vit
         self.patches = self.vit.position.shape[1] - 1
         for name, values in ("mean", [0.485, 0.456, 0.406]), ("std", [0.229, 0.224, 0.225]):
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
 
     @classmethod
-    def load(cls, source: str, size: int) -> "DINOv2":
+    def load(cls, source: str, size: int, layers: int = 1) -> "DINOv2":
         weights = read_weights(source, "model.safetensors", VIT_NAMES)
         if "head.weight" in weights:
             raise UserError(f"{source} is a classifier: name a DINOv2 such as facebook/dinov2-with-registers-small.")
         digest = digest_of(weights)
-        layout = vit_layout(source, weights, size)
+        layout = vit_layout(source, weights, size) | {"layers": layers}
         weights = renamed(weights, {"^": "vit."})
         encoder = restore(lambda: cls(layout), weights, source)
         encoder.published_digest = digest

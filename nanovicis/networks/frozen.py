@@ -1,6 +1,7 @@
 """The two networks that VICIS does not train: an encoder that gives features, and an autoencoder that gives latents."""
 
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -35,7 +36,9 @@ def make_network(name: str, config: Config, role: str) -> Network:
             return Pixels(config.image_size)
         case "pca", "autoencoder":
             return PCA(config.feature_dim, config.latent_channels)
-    return DINOv2.load(name, config.encoder_size) if role == "encoder" else VAE.load(name, config.image_size)
+        case _, "encoder":
+            return DINOv2.load(name, config.encoder_size, config.layers)
+    return VAE.load(name, config.image_size)
 
 
 def reopen(checkpoint: dict[str, Any], config: Config, role: str) -> Network:
@@ -85,11 +88,13 @@ class Frozen:
         self.encoder.requires_grad_(False).eval().to(self.device)
         self.autoencoder.requires_grad_(False).eval().to("cpu" if self.retrieves else self.device)  # as the loader's
         self.outputs: dict[str, Any] = {}  # by role, where the cache keeps what it makes
+        # What a run reads off its training photos' features: their mean and deviation, and the centres of clusters.
+        self.fitted: dict[str, Any] = deepcopy(checkpoint["frozen"].get("fitted", {})) if checkpoint else {}
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint keeps of each network: its weights too, unless the hub has them by its name."""
         networks = {role: getattr(self, role) for role in ROLES}
-        return {
+        return {"fitted": self.fitted} | {
             role: {"weights": {} if x.hub_name else x.state_dict(), "layout": x.layout, "digest": x.published_digest}
             for role, x in networks.items()
         }
@@ -99,16 +104,22 @@ class Frozen:
         with self.compute.autocast(self.encoder.width):
             return self.encoder(pictures.to(self.device)).float()
 
+    def standardised(self, features: Tensor) -> Tensor:
+        """An early layer's CLS token hardly differs between photos, and would count for nothing beside the last."""
+        if "mean" not in self.fitted:
+            return features
+        return (features - self.fitted["mean"].to(features.device)) / self.fitted["deviation"].to(features.device)
+
     def features(self, pictures: Tensor) -> Tensor:
         """The CLS tokens (B, D) of pictures (B, 3, H, W)."""
-        return torch.cat([self.encode(part)[:, 0] for part in pictures.split(BATCH)])
+        return self.standardised(torch.cat([self.encode(part)[:, 0] for part in pictures.split(BATCH)]))
 
     def context_tokens(self, contexts: Tensor) -> Tensor:
         """The set learner's input (B, N, T, D), from uint8 pictures (B, N, 3, H, W) unless they are cached tokens."""
         if contexts.is_floating_point():
             return contexts.to(self.device)
         tokens = self.encode(contexts.flatten(0, 1)).unflatten(0, contexts.shape[:2])
-        return tokens[:, :, 1:] if self.config.patch_tokens else tokens[:, :, :1]
+        return tokens[:, :, 1:] if self.config.patch_tokens else self.standardised(tokens[:, :, :1])
 
     def decode(self, latents: Tensor) -> Tensor:
         with self.compute.autocast(self.autoencoder.width):

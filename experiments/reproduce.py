@@ -1,0 +1,353 @@
+"""Run the paper's experiments in small, and write a page that sets each of its claims beside our figure.
+
+python experiments/reproduce.py    # all that the toy can show
+python experiments/reproduce.py --fashion data/fashion --imagenet DIR --sketches DIR --unseen DIR --cub DIR
+python experiments/reproduce.py --ckpt CompVis/set-learner --imagenet DIR --hierarchy extended_v1.json --judge large
+
+Run again, it goes on where it stopped. Other flags or other presets give an experiment a new folder.
+"""
+
+import json
+import math
+import runpy
+import shlex
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+sys.path.insert(0, str(ROOT := Path(__file__).parents[1]))
+import nanovicis  # noqa: F401  (it tunes torch's threads)
+
+# isort: split
+from experiments.study import run
+from model import setting
+from nanovicis.cli import flag
+from nanovicis.datasets.feature_cache import hashed
+from nanovicis.evaluation.report import Scores, cell
+from nanovicis.files import UserError, write_output
+from nanovicis.hardware import Hardware
+from nanovicis.presets import PRESETS
+
+
+@dataclass(frozen=True)
+class Options(Hardware):
+    out: Path = setting(Path("runs/reproduce"), "folder for paper.md, its pictures and the runs")
+    fashion: Path | None = setting(None, "the folder that toy/make_fashion.py wrote")
+    imagenet: Path | None = setting(None, "ImageNet, or some of its animals and vehicles")
+    sketches: Path | None = setting(None, "<wnid>/ folders of sketches")
+    unseen: Path | None = setting(None, "<wnid>/ folders of photos of other classes, such as ImageNet-21k's")
+    cub: Path | None = setting(None, "a folder for each species of bird")
+    ckpt: Path | None = setting(None, "score this model on --imagenet, and train no `retrieval`")
+    hierarchy: Path | None = setting(None, "a JSON concept tree for --imagenet, in place of WordNet")
+    judge: str | None = setting(None, "ImageNet's classifier, as for eval.py")
+    seed: int = setting(3, "seed of every run", least=0)
+    steps: int | None = setting(None, "for a quick try: steps of every training", least=1)
+    episodes: int | None = setting(None, "for a quick try: episodes of every score", least=2)
+    flow_steps: int | None = setting(None, "for a quick try: Euler steps", least=1)
+
+
+class Lacking(UserError):
+    """Why a row has no figure. In a command, it stands for data that was not given."""
+
+
+@dataclass
+class Job:
+    """A script with its flags, of which another job stands for its checkpoint. It leaves scores.json in its folder."""
+
+    name: str
+    words: list[Any]
+    out: Path
+    trains: bool = False
+
+    @cached_property
+    def outcome(self) -> Path | Lacking:
+        words = [word.outcome if isinstance(word, Job) else word for word in self.words]
+        if lacking := [word for word in words if isinstance(word, Lacking)]:
+            return lacking[0]
+        words = [x / "ckpt.pt" if isinstance(word, Job) else x for word, x in zip(self.words, words, strict=True)]
+        folder = self.out / f"{self.name}-{hashed(PRESETS, *map(str, words))[:6]}"
+        if self.trains:
+            words += ["--resume", "--out", folder]
+        elif "eval" in words or "eval.py" in words:
+            words += ["--json", folder / "scores.json"]
+        else:
+            words += ["--out", folder / ("scores.json" if "few_shot" in words[0] else "scores.png")]
+        if not (folder / "command.txt").exists():
+            print(command := f"\npython {shlex.join(map(str, words))}\n", flush=True)
+            try:
+                with mock.patch.object(sys, "argv", list(map(str, words))):
+                    runpy.run_path(str(ROOT / words[0]), run_name="__main__")
+            except SystemExit as stop:
+                if not str(stop).startswith("Error: "):
+                    raise
+                print(stop)
+                return Lacking(f"did not run. {stop}")
+            write_output(folder / "command.txt", command.encode(errors="backslashreplace"), "run")  # marks it as done
+        return folder
+
+    def folder(self) -> Path:
+        if isinstance(self.outcome, Lacking):
+            raise self.outcome
+        return self.outcome
+
+    def rows(self) -> dict[str, Scores]:
+        rows = json.loads((self.folder() / "scores.json").read_text())["rows"]
+        return {name: {key: x for key, x in row.items() if x is not None} for name, row in rows.items()}
+
+
+class Figure(NamedTuple):
+    job: Job
+    key: str
+    row: str = ""  # by default the first
+
+    def read(self) -> Scores:
+        rows = self.job.rows()
+        scores = rows.get(self.row or next(iter(rows)), {})
+        if self.key not in scores:
+            raise Lacking(f"needs data that give `{self.row or self.key}` a figure")
+        return scores
+
+
+def verdict(ours: Scores, key: str, control: Scores, control_key: str) -> str:
+    """Each claim is that a figure lies above its control."""
+    if f"{key}_ci" not in ours:
+        return "too few episodes to tell"
+    lead, margin = ours[key] - control[control_key], math.hypot(ours[f"{key}_ci"], control.get(f"{control_key}_ci", 0))
+    return "holds" if lead > margin else "**fails**" if lead < -margin else "**not shown**: too close"
+
+
+class Page:
+    def __init__(self, options: Options):
+        self.options = options
+        self.lines: list[str] = []
+        self.pictures: list[str] = []
+
+    def given(self, *names: str) -> list[Any]:
+        """Those of the user's flags that a script takes too."""
+        values = {name: getattr(self.options, name) for name in names}
+        return [word for name, value in values.items() if value is not None for word in (flag(name), value)]
+
+    def data(self, name: str) -> Path | Lacking:
+        return getattr(self.options, name) or Lacking(f"needs `{flag(name)}`")
+
+    def job(self, name: str, *words: Any, trains: bool = False) -> Job:
+        flags = self.given("device", "precision", "cache", "seed", "steps" if trains else "flow_steps")
+        return Job(name, [*words, *flags], self.options.out, trains)
+
+    def section(self, title: str, text: str) -> None:
+        self.lines += ["", *self.pictures, f"## {title}", "", text, ""]
+        self.lines += ["| Paper | Claim | There | Ours | Control | Here |", "|---|---|---|---|---|---|"]
+        self.pictures = []
+
+    def add(self, *cells: object) -> None:
+        self.lines.append(f"| {' | '.join(str(x).replace('|', '&#124;') for x in cells)} |")
+
+    def claim(self, place: str, text: str, theirs: str, ours: Figure, name: str, control: Figure) -> None:
+        try:
+            mine, other = ours.read(), control.read()
+            against = f"{name}: {cell(other, control.key)}"
+            self.add(place, text, theirs, cell(mine, ours.key), against, verdict(mine, ours.key, other, control.key))
+        except Lacking as lacking:
+            try:
+                self.add(place, text, theirs, cell(ours.read(), ours.key), "", lacking)
+            except Lacking as first:
+                self.add(place, text, theirs, "", "", first)
+
+    def picture(self, place: str, text: str, job: Job, may_be_shared: bool = True) -> None:
+        try:
+            source = job.folder() / ("samples.png" if job.trains else "scores.png")
+        except Lacking as lacking:
+            return self.add(place, text, "a picture", "", "", lacking)
+        write_output(self.options.out / (name := f"{job.name}.png"), source.read_bytes(), "figure")
+        self.add(place, text, "a picture", f"`{name}`", "", "see below" if may_be_shared else "for your own eyes")
+        if may_be_shared:
+            self.pictures += [f"{place}: {text.lower()}.", "", f"![{text}]({name})", ""]
+
+
+def robustness(page: Page, name: str, score: list[Any], clean: Job, key: str) -> Job:
+    """Tab. 2 and 3. It returns the noisiest score."""
+    two, three, seven = (page.job(f"{name}-sets-of-{n}", *score, "--set-size", n) for n in (2, 3, 7))
+    noisy, noisier = (page.job(f"{name}-noise-{n}", *score, "--noise", n) for n in (1, 2))
+    wrong = "wrong context" if key == "per_concept" else "one concept, wrong context"
+    for place, text, theirs, ours, label, control in [
+        ("Tab. 2", "Sets of 3 beat sets of 2", "45.26 against 44.74", three, "sets of 2", two),
+        ("Tab. 2", "Sets of 7 beat sets of 2", "46.56 against 44.74", seven, "sets of 2", two),
+        ("Tab. 3", "A clean set beats one with a random image", "46.34 against 37.62", clean, "1 of 5 random", noisy),
+    ]:
+        page.claim(place, text, theirs, Figure(ours, key), label, Figure(control, key))
+    text = "A set with 2 of 5 random is still used"
+    page.claim("Tab. 3", text, "26.01", Figure(noisier, key), "wrong context", Figure(noisier, key, wrong))
+    return noisier
+
+
+def fisher(page: Page, job: Job) -> None:
+    for text, name, size in (
+        ("Separates values better than PCA", "PCA", 5),
+        ("Rivals LDA on ten times the images", "LDA", 50),
+    ):
+        control = Figure(job, name, f"sets of {size}")
+        page.claim("Fig. 9", text, "a plot", Figure(job, "VICIS", "sets of 5"), f"{name} of {size}", control)
+
+
+def on_the_toy(page: Page) -> None:
+    page.section("The toy", "Accuracy is that of one shared attribute, unless a row says otherwise.")
+    data = page.options.out / "shapes"
+    if not (data / "command.txt").exists():
+        with mock.patch.object(sys, "argv", ["", "--out", str(data)]):
+            runpy.run_path(str(ROOT / "toy/make_shapes.py"), run_name="__main__")
+        write_output(data / "command.txt", b"python toy/make_shapes.py\n", "run")
+    toy = page.job("toy", "train.py", "--data", data, trains=True)
+    page.picture("Fig. 5", "Samples keep the query's value of the set's concept", toy)
+    for row, accuracy, entropy in ("one concept", "90.96", "1.88"), ("two concepts", "90.57", "1.77"):
+        wrong, copy = Figure(toy, "accuracy", f"{row}, wrong context"), Figure(toy, "entropy", f"{row}, copy the query")
+        page.claim("Tab. A", f"It keeps {row}", accuracy, Figure(toy, "accuracy", row), "wrong context", wrong)
+        page.claim(
+            "Tab. A", f"The rest varies under {row}: entropy", entropy, Figure(toy, "entropy", row), "copy", copy
+        )
+
+    few = ["--episodes", page.options.episodes or 10]
+    script = "experiments/visual_prompting.py"
+    prompting = page.job("toy-prompting", script, "train", "--data", data, "--no-final-score", trains=True)
+    prompted = Figure(page.job("toy-prompted", script, "eval", "--ckpt", prompting, "--set-size", 4, *few), "accuracy")
+    page.claim(
+        "Tab. 1, App. I", "It beats Visual Prompting", "on photos", Figure(toy, "accuracy"), "prompting", prompted
+    )
+    robustness(page, "toy", ["eval.py", "--ckpt", toy, *few], toy, "accuracy")
+
+    def study(name: str, *flags: Any) -> Job:
+        return page.job(name, f"experiments/{name}.py", "--ckpt", toy, *flags)
+
+    page.picture("Fig. 7", "Two levels, unseen values and outlines", study("generalise"))
+    edits = page.job("transformations", "experiments/transformations.py", "--data", data, trains=True)
+    wrong = Figure(edits, "accuracy", "wrong context")
+    page.claim(
+        "Fig. 8", "It applies the edit that pairs show", "a picture", Figure(edits, "accuracy"), "wrong context", wrong
+    )
+    page.picture("Fig. 8", "Before and after pairs, and the edited query", edits)
+    fisher(page, ratios := study("fisher", *page.given("episodes")))
+    page.picture("Fig. 9", "The Fisher trace ratio by set size", ratios)
+    walk = study("interpolate")
+    middle, end = (Figure(walk, "neither_end", f"stop {stop}") for stop in (3, 0))
+    page.claim(
+        "Fig. A", "Halfway between two sizes lie other sizes: their share", "a picture", middle, "at an end", end
+    )
+    page.picture("Fig. A", "From the smallest size to the largest", walk)
+    one_shot(page, study("few_shot", *page.given("episodes")), "on CUB")
+
+
+def one_shot(page: Page, job: Job, theirs: str) -> None:
+    pca = Figure(job, "accuracy", "PCA of the context, 4 components")
+    page.claim("App. G", "Its space beats PCA at 5-way 1-shot", theirs, Figure(job, "accuracy"), "PCA", pca)
+
+
+def accurate_and_diverse(page: Page, job: Job) -> None:
+    for place, text, theirs, key, name, control in [
+        ("Tab. 1", "It uses the set", "46.34", "per_concept", "wrong context", "per_concept"),
+        ("Tab. 1", "It is more diverse than a copy", "0.81 against 0.47", "diversity", "copy the query", "diversity"),
+        ("Fig. 7", "A broad set gives more classes: entropy", "a picture", "entropy_broad", "", "entropy_narrow"),
+    ]:
+        page.claim(place, text, theirs, Figure(job, key), name or "a narrow set", Figure(job, control, name))
+
+
+def on_fashion(page: Page) -> None:
+    page.section("Fashion-MNIST", "Preset `tiny` draws the pictures, and a CNN judges them. Accuracy is per concept.")
+    data = "--dataset", "folder", "--data", page.data("fashion")
+    tiny = page.job("tiny", "train.py", *data, "--model", "tiny", trains=True)
+    page.picture("Fig. 1, B", "Samples of real things", tiny)
+    accurate_and_diverse(page, tiny)
+
+
+def on_imagenet(page: Page) -> None:
+    ckpt = page.options.ckpt
+    text = (
+        "The model is that of `--ckpt`."
+        if ckpt
+        else "Preset `retrieval` finds real photos, which is far easier than drawing."
+    )
+    page.section(
+        "ImageNet's classes", f"{text} Accuracy is per concept. ImageNet's terms forbid passing its pictures on."
+    )
+    data = ["--dataset", "imagenet", "--data", page.data("imagenet"), *page.given("hierarchy")]
+    recipe = [*data, "--model", "retrieval", "--no-final-score"]
+    model = ["--ckpt", ckpt or page.job("retrieval", "train.py", *recipe, trains=True), *data]
+    script, flags = "experiments/visual_prompting.py", page.given("judge", "episodes")
+    prompting = page.job("prompting", script, "train", *recipe, trains=True)
+    baseline = ["--ckpt", Lacking("needs a Visual Prompting model of that size") if ckpt else prompting, *data]
+    clean = page.job("photos", "eval.py", *model, *flags)
+    accurate_and_diverse(page, clean)
+
+    sketches = page.data("sketches")
+    for name, theirs, sources in [
+        ("photos", "46.34 against 26.02", []),
+        ("sketch queries", "32.60 against 23.76", ["--query-data", sketches]),
+        ("sketch sets", "41.50 against 27.67", ["--context-data", sketches]),
+        ("sketches as both", "31.90 against 25.69", ["--query-data", sketches, "--context-data", sketches]),
+        ("sets of unseen classes", "39.63 against 29.07", ["--context-data", page.data("unseen")]),
+    ]:
+        folder = name.replace(" ", "-")
+        ours = page.job(folder, "eval.py", *model, *flags, *sources)
+        prompted = page.job(f"{folder}-prompted", script, "eval", *baseline, *flags, *sources, "--set-size", 4)
+        rows = [(f"It beats Visual Prompting on {name}", theirs, "per_concept")]
+        rows += [] if sources else [("It is more diverse than Visual Prompting", "0.81 against 0.70", "diversity")]
+        for text, figures, key in rows:
+            page.claim("Tab. 1", text, figures, Figure(ours, key), "prompting", Figure(prompted, key))
+
+    noisier = robustness(page, "photos", ["eval.py", *model, *flags], clean, "per_concept")
+    groups = [] if isinstance(clean.outcome, Lacking) else [row for row in clean.rows() if row.startswith(" ")]
+    for group in groups or [""]:
+        before, after = (Figure(job, "per_instantiation", group) for job in (clean, noisier))
+        text = f"Noise harms each group, per instantiation: {group.strip() or 'all'}"
+        page.claim("Tab. B", text, "by 11 to 31 points", before, "2 of 5 random", after)
+
+    def study(name: str, *flags: Any) -> Job:
+        return page.job(f"photos-{name}", f"experiments/{name}.py", *model, *flags)
+
+    both = study("two_objects", *flags)
+    text = "Of a query's two objects it keeps the set's; model-labelled"
+    page.claim("Tab. 4, C", text, "93 against 0", Figure(both, "accuracy"), "the other", Figure(both, "other_object"))
+    fisher(page, study("fisher", *page.given("episodes")))
+    one_shot(page, study("few_shot", "--classes", page.data("cub"), *page.given("episodes")), "72.28 against 71.78")
+    page.picture(
+        "Fig. 1, 7, B",
+        "Two levels, a query from outside, sketches",
+        study("generalise", *page.given("sketches")),
+        False,
+    )
+    page.picture("Fig. A", "From one value to another", study("interpolate"), False)
+
+
+def main(options: Options) -> None:
+    for name in "fashion", "imagenet", "sketches", "unseen", "cub", "hierarchy":
+        if (path := getattr(options, name)) and not path.exists():
+            raise UserError(f"{path} does not exist: correct {flag(name)}.")
+    page = Page(options)
+    quick = shlex.join(map(str, page.given("steps", "episodes", "flow_steps")))
+    page.lines += [
+        "# The paper's claims, in small",
+        "",
+        f"`experiments/reproduce.py` wrote this page at seed {options.seed}{f', cut short by `{quick}`' * bool(quick)}.",
+        "A small model's figures cannot be set beside the paper's, but its claims can be tried on one. A claim holds if",
+        "our figure beats the control by more than their joint 95% interval, which is over episodes and not over seeds.",
+    ]
+    on_the_toy(page)
+    on_fashion(page)
+    on_imagenet(page)
+    page.section(
+        "The rest", "`experiments/other_systems.py` writes the episodes for another system, and scores its pictures."
+    )
+    page.add(
+        "Tab. 1, D, E", "It beats BAGEL and ILLUME+", "46.34 against 26.05 and 37.15", "", "", "needs those systems"
+    )
+    page.add("Fig. 2; Tab. 4, C", "Hosted models ignore the set", "at most 56% right", "", "", "needs those systems")
+    page.add("Fig. 3, 4, 6", "Diagrams of the method", "", "", "", "nothing to run")
+    write_output(options.out / "paper.md", "\n".join([*page.lines, ""]).encode(errors="backslashreplace"), "figure")
+    print(f"\nWrote {options.out / 'paper.md'}")
+    if failed := [line for line in page.lines if "did not run" in line]:
+        raise UserError(f"{len(failed)} row(s) did not run: the page says why.")
+
+
+if __name__ == "__main__":
+    run(main, Options, __doc__)
