@@ -18,7 +18,7 @@ from torch import nn
 
 from data import AttributeEpisodes, Batches, TreeEpisodes
 from eval import episode_scores, mean_scores, photo_scores
-from model import VICIS, flow_loss, flow_sample, project
+from model import VICIS, Block, contrastive_loss, flow_loss, flow_sample, project
 from nanovicis.datasets.concept_tree import Tree, tasks
 from nanovicis.evaluation.report import verdict, with_intervals
 from nanovicis.hardware import Compute
@@ -64,6 +64,19 @@ def random_batch(config=SMALL, sets=3, pairs=4):
         "t": torch.rand(sets, pairs),
         "keep": torch.ones(sets, pairs, dtype=torch.bool),
     }
+
+
+def test_the_contrastive_loss_is_low_only_if_each_query_is_nearest_to_its_own_target():
+    points = 10 * torch.eye(4)[None]
+    assert contrastive_loss(points, points, 1) == 0 and contrastive_loss(points, points.roll(1, 1), 1) > 50
+    assert contrastive_loss(0 * points, points, 1, weight=1) == pytest.approx(math.log(4))
+
+
+def test_attention_by_hand_in_bf16_is_torchs():
+    block, x = Block(32, 2), torch.randn(2, 9, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        by_hand = block.attend(x)
+    torch.testing.assert_close(by_hand.float(), block.attend(x), atol=0.01, rtol=0)
 
 
 def test_directions_are_unit_vectors_that_ignore_the_order_of_the_context():

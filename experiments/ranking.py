@@ -20,7 +20,6 @@ from model import setting
 from nanovicis.evaluation.report import Report, Scores
 from nanovicis.files import UserError
 
-
 BEST = 8  # the photos that `sample.py --rank` shows
 
 

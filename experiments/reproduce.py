@@ -31,6 +31,12 @@ from nanovicis.files import UserError, write_output
 from nanovicis.hardware import Hardware
 from nanovicis.presets import PRESETS
 
+INTRODUCTION = """# The paper's claims, in small
+
+`experiments/reproduce.py` wrote this page at seed {seed}{quick}.
+A small model's figures cannot be set beside the paper's, but its claims can be tried on one. A claim holds if our
+figure beats the control by more than their joint 95% interval, which is over episodes and not over seeds."""
+
 
 @dataclass(frozen=True)
 class Options(Hardware):
@@ -325,13 +331,7 @@ def main(options: Options) -> None:
             raise UserError(f"{path} does not exist: correct {flag(name)}.")
     page = Page(options)
     quick = shlex.join(map(str, page.given("steps", "episodes", "flow_steps")))
-    page.lines += [
-        "# The paper's claims, in small",
-        "",
-        f"`experiments/reproduce.py` wrote this page at seed {options.seed}{f', cut short by `{quick}`' * bool(quick)}.",
-        "A small model's figures cannot be set beside the paper's, but its claims can be tried on one. A claim holds if",
-        "our figure beats the control by more than their joint 95% interval, which is over episodes and not over seeds.",
-    ]
+    page.lines += [INTRODUCTION.format(seed=options.seed, quick=quick and f", cut short by `{quick}`")]
     on_the_toy(page)
     on_fashion(page)
     on_imagenet(page)

@@ -113,7 +113,7 @@ SMALL = replace(
 )
 PRESETS = {
     "toy": replace(
-        LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, fit_steps=2500, patch_tokens=False,
+        LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, fit_steps=1800, patch_tokens=False,
         feature_dim=16, latent_channels=16, latent_size=1,
         directions=8, adapter_width=256, width=64, depth=3, head_dim=16,
         steps=4000, sets=32, pairs=24, max_set_size=7, lr=6e-3, muon_lr=0.02, lr_decay=0.9, time_shift=0.0,

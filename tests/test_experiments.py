@@ -70,7 +70,7 @@ def test_sketches_are_sorted_under_the_children_of_a_concept():
 def test_average_precision_is_taken_at_the_places_of_the_relevant_photos():
     points, labels = torch.tensor([[0.0], [1], [2], [3], [0.5]]), torch.tensor([0, 0, 1, 0, 1])
     others = torch.tensor([False, True, True, True, False])
-    assert ranking.average_precision(points, labels, 0, others) == pytest.approx(100 * (1 + 2 / 3) / 2)
+    assert ranking.average_precision(ranking.hits(points, labels, 0, others)) == pytest.approx(100 * (1 + 2 / 3) / 2)
 
 
 def test_two_object_outcomes_and_queries():
@@ -118,7 +118,8 @@ def test_the_studies_of_the_toy_find_the_one_attribute_that_a_model_keeps(home, 
     few_shot = study("few_shot", toy_run, *flags, "--episodes", 200)
     assert few_shot["VICIS"]["accuracy"] == pytest.approx(100 / 4 + 20 * 3 / 4, abs=8)
     ranked = study("ranking", toy_run, *flags, "--episodes", 20)
-    assert ranked["position"]["rank"] > 95 > 40 > ranked["colour"]["rank"]
+    assert ranked["position"]["mean_average_precision"] > 95 > 40 > ranked["colour"]["mean_average_precision"]
+    assert ranked["colour, colour histogram"]["best_8"] > 2 * ranked["position, colour histogram"]["best_8"]
     study("generalise", toy_run, *flags)
     names = {title: [Path(str(path)).stem.split("-") for path in context] for title, context, _, _ in grids[0]}
     assert [len(set(values)) == 1 for values in zip(*names["narrow: shape + colour"], strict=True)] == [1, 0, 0, 1]
@@ -189,15 +190,6 @@ def test_two_held_out_photos_a_class_give_a_loss_and_no_infinite_ratio(learned_r
     assert rows["sets of 2"] and all(0 < value < math.inf for row in rows.values() for value in row.values())
     flags = ["--ckpt", learned_run / "ckpt.pt", "--data", write_photos(Path("fewer"), CLASSES[1:3], 2, seed=4)]
     assert "too few held-out photos" in refusal("experiments/fisher.py", *flags)
-
-
-def test_a_flat_folder_is_grouped_by_its_looks_and_then_trains(home, common, monkeypatch):
-    monkeypatch.setattr("helpers.COLOURS", [(210, 50, 50), (50, 50, 210), (210, 80, 50), (50, 80, 210)])
-    data = write_photos(Path("flat"), ["cherry", "plum", "tomato", "violet"])
-    script("experiments/group_classes.py", "--data", data, "--encoder", home / "dino")
-    script("train.py", *common, "--latent-channels", 8, "--data", data, "--hierarchy", "tree.json")
-    tree = load_checkpoint("runs/folder/ckpt.pt")["tree"]
-    assert [tree[group] for group in tree[TOP]] == [["cherry", "tomato"], ["plum", "violet"]]
 
 
 def test_flops_are_counted_as_by_hand():

@@ -27,7 +27,6 @@ from experiments.transformations import Transformations
 from experiments.visual_prompting import VisualPrompting
 from model import VICIS
 from nanovicis.checkpoint import load_checkpoint
-from nanovicis.evaluation.classifiers import Judge
 from sample import Inference, Sampler
 from toy.judge import clean_pictures
 from toy.make_shapes import LABELS
@@ -106,14 +105,15 @@ def test_those_of_format_1_that_draw_are_scored_on_that_split_too(name):
 
 
 @pytest.mark.parametrize("folder", [ONE, TWO, THREE])
-def test_the_toy_is_scored_by_what_it_draws(home, toy, folder):
+def test_the_toy_is_scored_by_what_it_draws(home, toy, folder, monkeypatch):
     def label(pictures):
         """Only a clean picture gets its own labels."""
         return np.array([clean.get(picture.numpy().tobytes(), [-1] * 4) for picture in pictures])
 
     clean = {picture.numpy().tobytes(): labels for picture, labels in zip(clean_pictures(), LABELS, strict=True)}
     opened = open_model({"ckpt": folder / "toy.pt", "data": home / "toy", "flow_steps": 1})
-    rows = evaluate(*opened, Scoring(episodes=2), Judge("exact", label)).rows
+    monkeypatch.setattr("eval.toy_judge", label)
+    rows = evaluate(*opened, Scoring(episodes=2)).rows
     assert (rows["one concept"]["accuracy"], rows["one concept, copy the query"]["accuracy"]) == (0, 100)
 
 

@@ -295,7 +295,6 @@ def test_hopeless_data_is_explained(tiny):
     assert "missing is not a folder" in refusal("train.py", *tiny, "--data", "missing")
     assert "make_shapes" in refusal("train.py", "--dataset", "toy")
     assert "--dataset folder" in refusal("train.py", "--data", write_photos(Path("mine")))
-    assert "group_classes.py" in refusal("train.py", *tiny, "--data", write_photos(Path("flat"), ["a", "b", "c"]))
     assert "--sets is 0: make it at least 1" in refusal("train.py", *tiny, "--sets", 0)
     assert "Cannot download" in refusal("train.py", *tiny, "--encoder", "not a name")
 

@@ -57,8 +57,11 @@ def test_predictions_are_scored_from_the_command_line():
     assert json.loads(Path("out.json").read_text())["per_concept"] == 75
 
 
-def test_a_drawing_model_beats_its_control_under_the_linear_judge(learned_run):
+@pytest.mark.parametrize(("small", "judge"), [(64, "a small CNN"), (0, "a linear probe")])
+def test_a_drawing_model_beats_its_control_under_either_judge(learned_run, monkeypatch, small, judge):
+    monkeypatch.setattr("nanovicis.evaluation.classifiers.SMALL", small)
     table = scores(learned_run / "ckpt.pt")
+    assert judge in table["title"]
     assert table["per_concept"] > 85 > 60 > table["rows"]["wrong context"]["per_concept"]
     assert "fitted on the training photos" in table["title"] and table["rows"]["copy the query"]["per_concept"] == 100
     assert table["notes"][0].endswith("so it does use the set.")

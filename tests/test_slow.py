@@ -108,7 +108,10 @@ def test_imagenet_trains_is_scored_and_answers_two_objects(home, tiny):
         "--data",
         write_photos(data, [p.name for p in data.iterdir()], 40),
     )
-    assert sum(json.loads(Path("run/two_objects.json").read_text())["rows"]["all"].values()) == 4
+    assert (
+        sum(x for x in json.loads(Path("run/two_objects.json").read_text())["rows"]["all"].values() if type(x) is int)
+        == 4
+    )
 
 
 @pytest.mark.skipif(not CASES, reason="NANOVICIS_CASES is not set")
@@ -162,7 +165,7 @@ def test_the_published_networks_compute_what_the_authors_code_does():
         "query_patches_first_row": seen[1:17],
         "query_latent": sampler.frozen.autoencoder.encode(pixels)[0],
         "directions": sampler.model.directions(tokens)[0],
-        "coordinates": sampler.locate(tokens, seen[:1])[0],
+        "coordinates": sampler.locate(sampler.span(tokens), seen[:1])[0],
         "noise": noise[0],
         "first_velocity": -sampler.model.generator(noise, torch.zeros(1), condition)[0],
         "latent": sampler.flow(condition, noise, 3)[0],

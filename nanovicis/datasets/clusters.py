@@ -74,7 +74,7 @@ def ward(points: Tensor, count: int) -> list[list[int]]:
 
 
 def addresses(points: Tensor) -> list[Address]:
-    """Each point's place in a tree. The points always get groups, since one concept would leave a set nothing to say."""
+    """Each point's place in a tree. There are always groups, since one concept would leave a set nothing to say."""
     groups = ward(points, max(2, round(len(points) / BRANCHES)))
     means = torch.stack([points[group].mean(0) for group in groups])
     above = addresses(means) if len(groups) > 1.5 * BRANCHES else [(i + 1,) for i in range(len(groups))]
