@@ -262,7 +262,7 @@ class Source:
 class Dataset:
     preset = "retrieval"
     options: tuple[str, ...] = ()  # those of Source that it takes
-    steps_factor = 1.0  # by which its default number of steps exceeds the preset's
+    steps_factor = 1.0  # by which its default numbers of steps exceed the preset's
 
     def __init__(self, source: Source, cache: Cache, seen: Seen, known: Concepts):
         """`seen` are the photos that the model has learned from, and `known` its concepts, if it is to keep them."""

@@ -77,7 +77,7 @@ def pictures_in(items: Context | Picture) -> list[Picture]:
 def examples(context: Context) -> list[Picture]:
     pictures = pictures_in(context)
     if not 2 <= len(pictures) <= 64:
-        raise UserError(f"The context has {len(pictures)} picture(s), and models train on 2 to 7: give a few.")
+        raise UserError(f"The context has {len(pictures)} picture(s), and a set needs 2 to 64: give about five.")
     return pictures
 
 
@@ -248,7 +248,8 @@ class Sampler:
             return to_pil(self.frozen.decode(latents))
         if self.gallery is None:
             raise UserError("Preset `retrieval` shows real photos: pass --gallery with a folder to find them in.")
-        rows = self.gallery.nearest(latents, [barred] * len(latents), repeat_cost=0.2, costs=pull)
+        repeat_cost = 0.2 * (1 + self.config.pull)
+        rows = self.gallery.nearest(latents, [barred] * len(latents), repeat_cost, pull)
         pictures = to_pil(self.gallery.images.pictures(rows, self.config.image_size))
         for row, picture in zip(rows, pictures, strict=True):
             picture.info["path"] = self.gallery.images.files[row]

@@ -228,6 +228,8 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
     usual_steps = planned_steps(dataset, config, preset, bool(resumed))
     if config.steps == 0 or (start is None and "steps" not in flags):
         config = replace(config, steps=usual_steps)
+    if start is None and "fit_steps" not in flags:
+        config = replace(config, fit_steps=round(dataset.steps_factor * config.fit_steps))
     frozen = frozen_networks(flags, config, compute, start)
     config = frozen.config  # with the sizes that those networks state
     batches, held_out = load_data(dataset, frozen, start, parts.batches)

@@ -45,7 +45,7 @@ def outcome(tree: Tree, found: str | None, distance: float, meant: str, other: s
 
 @dataclass(frozen=True)
 class Options(StudyOptions):
-    concepts: Sequence[str] = setting(("animal.n.01", "conveyance.n.03"), "two concepts, one for each object")
+    concepts: Sequence[str] = setting(("animal.n.01", "vehicle.n.01"), "two concepts, one for each object")
     episodes: int = setting(100, "queries, half of them for each concept", least=2)
     judge: str = setting("base", "the classifier: base, large, a hub name or a folder")
 

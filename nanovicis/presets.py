@@ -113,11 +113,11 @@ SMALL = replace(
 )
 PRESETS = {
     "toy": replace(
-        LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, fit_steps=1800, patch_tokens=False,
+        LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, fit_steps=1700, patch_tokens=False,
         feature_dim=16, latent_channels=16, latent_size=1,
         directions=8, adapter_width=256, width=64, depth=3, head_dim=16,
-        steps=4000, sets=32, pairs=24, max_set_size=7, lr=6e-3, muon_lr=0.02, lr_decay=0.9, time_shift=0.0,
-        guidance=1.8, eval_guidance=1.8, flow_steps=24, threads=1, use_gpu=False),
+        steps=2800, sets=32, pairs=12, max_set_size=12, lr=1e-2, muon_lr=0.012, lr_decay=0.5, time_shift=0.0,
+        guidance=1.8, eval_guidance=1.8, flow_steps=16, threads=1, use_gpu=False),
     "tiny": replace(
         LAPTOP, autoencoder="pixels", encoder_size=56, image_size=32, latent_channels=3, cache_patches=True,
         adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,

@@ -90,7 +90,8 @@ def test_it_resumes_the_same(home, toy, ckpt, capsys):
     "ckpt",
     [ONE / "retrieval.pt", *(old / f"{name}.pt" for old in (TWO, THREE) for name in ("retrieval", "tiny", "paper"))],
 )
-def test_it_scores_the_same_on_the_split_that_it_was_trained_with(ckpt):
+def test_it_scores_the_same_on_the_split_that_it_was_trained_with(ckpt, monkeypatch):
+    monkeypatch.setattr("nanovicis.evaluation.classifiers.SMALL", 0)  # the recorded scores are the linear probe's
     table = scores(ckpt, "--data", "photos", *["--episodes", 20] * (ckpt.parent != ONE))
     assert table["per_concept"] == pytest.approx(
         recorded(ckpt)["per_concept"], abs=0 if "retrieval" in ckpt.stem else 1

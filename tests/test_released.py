@@ -98,7 +98,7 @@ def inputs(home):
 
 def test_known_answers(inputs):
     """Recorded from this code as it matched the authors' at full size."""
-    sampler = Sampler.load("model.pt")
+    sampler = Sampler.load("model.pt", device="cpu")
     *context, query = to_pil(read_images([*sorted(inputs[0].iterdir()), inputs[1]], 32))
     latents = sampler.latents(sampler.tokens(context), sampler.features([query]), 1, None, 0)
     answers = [

@@ -246,7 +246,7 @@ def test_without_a_compiler_the_default_goes_on_and_the_flag_is_refused(tiny, mo
     card = torch.device("cuda")
     assert not should_compile(None, 1024, card) and "eager mode" in capsys.readouterr().out
     monkeypatch.setattr(torch, "compile", lambda *_: lambda _: None)
-    assert [name for name, config in PRESETS.items() if should_compile(None, config.width, card)] == ["B", "L"]
+    assert [name for name, config in PRESETS.items() if should_compile(None, config.width, card)] == ["small", "B", "L"]
 
 
 def test_a_dataset_is_added_as_the_docs_say(common):

@@ -35,6 +35,10 @@ from nanovicis.evaluation.classifiers import linear_probe
 
 def test_the_context_steers_retrieval_and_two_ranks_score_as_one(home, retrieval_run):
     flags = ["--ckpt", retrieval_run / "ckpt.pt", "--cache", home / "cache", "--episodes", 30, "--device", "cpu"]
+    flags += [
+        "--pull",
+        0,
+    ]  # the stand-in classes lie apart along any direction, so the pull would keep them under any set
     script("eval.py", *flags, "--json", "one.json")
     finish(start(*torchrun("--nproc_per_node=2"), ROOT / "eval.py", *flags, "--json", "two.json"))
     one, two = (json.loads(Path(name).read_text())["rows"] for name in ("one.json", "two.json"))

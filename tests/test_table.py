@@ -196,7 +196,9 @@ def train(common):
 
 def test_retrieval_and_ranking_follow_the_attribute_that_the_set_agrees_on(train, monkeypatch):
     def waves(_, images):  # as in real features, and unlike in the colours, no value lies between two others
-        phases = images[:, ::2].float().mean((2, 3))[..., None] * torch.arange(1, 5) * torch.pi / 270
+        phases = (
+            images[:, ::2].float().mean((2, 3))[..., None] * torch.arange(1, 5, device=images.device) * torch.pi / 270
+        )
         return torch.cat([phases.cos(), phases.sin()], dim=2).flatten(1)[:, None]
 
     monkeypatch.setattr("nanovicis.networks.dinov2.DINOv2.forward", waves)
@@ -226,10 +228,7 @@ def test_preset_small_draws_is_judged_resumes_and_finds_its_table_again(home, tr
         "small",
         "--autoencoder",
         home / "vae",
-        "--image-size",
-        32,
-        "--lr-decay",
-        0,
+        *["--image-size", 32, "--head-dim", 16, "--lr-decay", 0],
     ]
     script(*flags, "--out", "unbroken")
     script(*flags, "--steps", 3)

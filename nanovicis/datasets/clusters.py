@@ -24,7 +24,7 @@ from nanovicis.files import write_json, write_output
 
 FEWEST_PHOTOS = 30
 MOST_CLASSES = 300
-SAMPLE = 40  # photos that fit each centre; with the root of their number as classes, the cost is linear in the photos
+SAMPLE = 150  # photos that fit a centre, at most; with the root of their number as classes, the cost is linear
 BRANCHES = 5  # of a usual group, as a usual set has five pictures
 SHOWN = 6  # photos in a row of a sheet
 

@@ -89,14 +89,18 @@ class Autoencoder(Network):
 
         schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate) for optimizer in optimizers]
         self.requires_grad_()
+        errors = torch.ones(len(images), device=images.device)  # each picture's last; the worst come up most often
         for step in progress(range(self.fit_steps), "fitting the autoencoder"):
-            pixels = images[torch.randint(len(images), (BATCH,))] / 255
+            rows = torch.multinomial(errors, BATCH, replacement=True)
+            pixels = images[rows] / 255
             some, others = pixels.tensor_split([BATCH * 3 // 4])
             mean, log_variance = self.posterior(torch.cat([moved(some), others]))  # the target stays put
             painted = self.paint(mean + (log_variance / 2).exp() * torch.randn_like(mean))
             kl = (mean**2 + log_variance.exp() - 1 - log_variance).sum(1) / 2
             kl_weight = KL_WEIGHT * min(1, 2 * step / self.fit_steps)  # all at once, it would silence the latent
-            (relative_error(painted, pixels) + kl_weight * kl).mean().backward()
+            error = relative_error(painted, pixels)
+            errors[rows] = error.detach()
+            (error + kl_weight * kl).mean().backward()
             nn.utils.clip_grad_norm_(self.parameters(), 1.0)
             for optimizer, schedule in zip(optimizers, schedules, strict=True):
                 optimizer.step()
