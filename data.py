@@ -462,7 +462,7 @@ class Toy(Dataset):
     """A table of attributes, whose rows are the LABELS of toy/make_shapes.py."""
 
     preset = "toy"
-    steps_factor = 1.75 ** max(0, len(ATTRIBUTES) - 4)  # a fifth attribute makes 25 concepts of 14
+    steps_factor = 3.5 ** max(0, len(ATTRIBUTES) - 4)  # a fifth attribute makes 25 concepts of 14
 
     def listing(self, split: str) -> Files | None:
         if split == "val":

@@ -30,7 +30,7 @@ from model import VICIS, Batch, flow_sample, setting
 from nanovicis.checkpoint import make_model
 from nanovicis.cli import from_flags, parse_flags, pick, run_script
 from nanovicis.files import refuse_overwriting, write_json
-from nanovicis.hardware import Compute, Hardware, pick_compute, should_compile, wrap_blocks
+from nanovicis.hardware import Compute, Hardware, limit_threads, pick_compute, should_compile, wrap_blocks
 from nanovicis.networks.dinov2 import DINOv2
 from nanovicis.networks.frozen import BATCH, Frozen
 from nanovicis.networks.sd_vae import VAE
@@ -176,7 +176,7 @@ def main() -> None:
     config = replace(preset, **pick(Config, defaults | flags))
     config = replace(config, feature_dim=config.layers * config.feature_dim)
     compute = pick_compute(options, config.use_gpu)
-    torch.set_num_threads(config.threads or torch.get_num_threads())
+    limit_threads(config.threads)
     name = torch.cuda.get_device_name() if compute.device.type == "cuda" else f"{torch.get_num_threads()} threads"
     device = f"{compute.device} ({name}), {compute.dtype(config.width)}"
     print(f"Preset {options.model}: {config.sets} sets of {options.set_size} x {config.pairs} pairs, on {device}")

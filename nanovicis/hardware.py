@@ -67,6 +67,11 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
+def limit_threads(most: int) -> None:
+    if 0 < most < torch.get_num_threads():
+        torch.set_num_threads(most)
+
+
 def pick_compute(hardware: Hardware, use_gpu: bool = True) -> Compute:
     """This process's device and precision. Under torchrun it also joins the other ranks."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}

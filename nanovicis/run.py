@@ -19,7 +19,7 @@ from nanovicis.checkpoint import Checkpoint, load_checkpoint
 from nanovicis.cli import flag, pick
 from nanovicis.distributed import WORLD_SIZE, on_rank0, print0
 from nanovicis.files import UserError, atomic_write, free_name, is_ours, refuse_overwriting
-from nanovicis.hardware import Compute, Hardware, pick_compute
+from nanovicis.hardware import Compute, Hardware, limit_threads, pick_compute
 from nanovicis.networks.frozen import ROLES, Frozen
 from nanovicis.presets import FOR_TABLES, PRESETS, RELEASED_NAME, Architecture, Config, Recipe
 
@@ -93,7 +93,7 @@ def training_compute(run: Run, preset: str, config: Config, precision: str) -> C
         raise UserError(f"Preset {preset} needs a GPU, and torch sees none: check the driver, or pass --device cpu.")
     if config.sets < WORLD_SIZE:
         raise UserError(f"--sets must be at least the number of ranks, {WORLD_SIZE}.")
-    torch.set_num_threads(config.threads or torch.get_num_threads())
+    limit_threads(config.threads)
     return compute
 
 

@@ -337,9 +337,9 @@ def test_a_fine_tune_on_its_own_folder_keeps_a_hierarchy_and_follows_folders(hom
 
 
 def test_from_python_it_takes_the_flags_and_gives_a_sampler(home, toy_run):
-    torch.set_num_threads(2)
+    torch.set_num_threads(3)
     sampler = train(init=toy_run / "ckpt.pt", cache=home / "cache", steps=np.int64(2), out="run", preview=0)
-    assert torch.get_num_threads() == 2  # the toy trains on one
+    assert torch.get_num_threads() == 3  # the toy trains on two
     *context, query = sorted((home / "toy").glob("*.png"))[:3]
     assert steps_done("run") == 2 and sampler.generate(context, query) == Sampler.load("run/ckpt.pt").generate(
         context, query

@@ -31,7 +31,7 @@ def test_an_attribute_added_to_the_table_reaches_training_the_judge_and_the_scor
     finish(start(clone / "train.py", "--steps", 1, "--fit-steps", 1, "--no-final-score"))
     assert len(load_checkpoint("runs/toy/ckpt.pt")["tree"]["background"]) == 3
     steps = "import sys; sys.path.insert(0, 'clone'); from data import Toy; print(Toy.steps_factor)"
-    assert finish(start("-c", steps)).strip() == "1.75"
+    assert finish(start("-c", steps)).strip() == "3.5"
     assert "not trained on the attributes" in refusal("eval.py", "--ckpt", "runs/toy/ckpt.pt")
 
 
