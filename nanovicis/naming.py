@@ -40,26 +40,24 @@ def name_set(known: dict[str, Any], directions: Tensor) -> Naming:
 
 
 def known_concepts(sampler: Any, batches: Any, held_out: Any) -> dict[str, Any]:
-    """Each training concept's mean projector, and the nearness that 19 in 20 held-out sets reach.
+    """Each training concept's mean projector, and the nearness that 19 in 20 held-out sets of three reach.
 
     It reads a twentieth as many sets as the run has.
     """
     config, concepts = sampler.config, batches.episodes.concepts
     count = min(MOST_SETS, 1 + config.steps * config.sets // (20 * len(concepts)))
 
-    def read(source: Any, concept: Any, seed: int) -> Tensor:
-        rng = random.Random(seed)
-        size = rng.randint(min(3, config.max_set_size), config.max_set_size)
-        return projectors(sampler.span(source.images.tokens([source.episodes.context(rng, concept, size)])))[0]
+    def read(source: Any, concept: Any, seed: int, size: int = 5) -> Tensor:
+        context = source.episodes.context(random.Random(seed), concept, min(size, config.max_set_size))
+        return projectors(sampler.span(source.images.tokens([context])))[0]
 
     def mean_projector(some: list[Any]) -> list[Tensor]:
         return [F.normalize(torch.stack([read(batches, some[0], seed) for seed in range(count)]).mean(0), dim=0)]
 
     def best_nearness(seeds: list[int]) -> list[float]:
         theirs = held_out.episodes.concepts
-        return [
-            float((means @ read(held_out, theirs[seed * len(theirs) // (4 * count)], seed)).max()) for seed in seeds
-        ]
+        sets = (read(held_out, theirs[seed * len(theirs) // (4 * count)], seed, size=3) for seed in seeds)
+        return [float((means @ one).max()) for one in sets]
 
     means = torch.stack(map_chunks(mean_projector, concepts, 1, "naming the concepts"))
     usual = sorted(map_chunks(best_nearness, list(range(4 * count)), 8, "naming the concepts")) if held_out else [0.0]

@@ -40,17 +40,18 @@ def has_groups(tree: Tree) -> bool:
 
 
 def nearest(points: Tensor, centres: Tensor) -> Tensor:
-    return torch.cdist(points, centres).argmin(1)
+    return torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2).min(1).indices
 
 
 def k_means(points: Tensor, count: int, fewest: int = 1) -> Tensor:
     """Up to so many centres, each of `fewest` points or more. They start far apart (k-means++)."""
     generator = torch.Generator().manual_seed(0)
-    centres = points[:1]
-    gaps = (points - centres).square().sum(1)
-    while len(centres) < count and gaps.any():
-        centres = torch.cat([centres, points[torch.multinomial(gaps, 1, generator=generator)]])
-        gaps = gaps.minimum((points - centres[-1]).square().sum(1))
+    lengths = points.square().sum(1)
+    chosen, gaps = [0], torch.full_like(lengths, torch.inf)
+    while len(chosen) < count:
+        gaps = gaps.minimum(lengths - 2 * (points @ points[chosen[-1]]) + lengths[chosen[-1]]).clamp(min=1e-9)
+        chosen.append(int(torch.multinomial(gaps, 1, generator=generator)))
+    centres = points[chosen]
     for _ in range(30):
         members = nearest(points, centres)
         sizes = members.bincount(minlength=len(centres))
