@@ -205,9 +205,10 @@ def test_retrieval_and_ranking_follow_the_attribute_that_the_set_agrees_on(train
     shutil.rmtree("shop")
     write_catalogue(Path("shop"), count=36)  # so that each pair of values has held-out photos to retrieve
     script(*train, "--latent-channels", 4, "--steps", 400, "--sets", 16, "--pairs", 4, "--flow-steps", 8)
-    rows = scores("run/ckpt.pt")["rows"]
-    for name in "red", "blue":
-        assert rows[f"  {name}"]["accuracy"] > 80 > 55 > rows[f"  {name}"]["wrong_context"]
+    pulled, rows = (scores("run/ckpt.pt", *flags)["rows"] for flags in ([], ["--pull", 0]))
+    for name in "  red", "  blue":
+        assert rows[name]["accuracy"] > 80 > 55 > rows[name]["wrong_context"]
+        assert pulled[name]["accuracy"] > 80  # under any set, the pull keeps what spare directions carry of the query
     assert (
         rows["one concept, copy the query"]["accuracy"] == 100 and rows["one concept, raw neighbours"]["entropy"] < 0.7
     )
