@@ -70,10 +70,9 @@ class Job:
 
     @cached_property
     def outcome(self) -> Path | Lacking:
-        words = [word.outcome if isinstance(word, Job) else word for word in self.words]
+        words: list[Any] = [word.checkpoint if isinstance(word, Job) else word for word in self.words]
         if lacking := [word for word in words if isinstance(word, Lacking)]:
             return lacking[0]
-        words = [x / "ckpt.pt" if isinstance(word, Job) else x for word, x in zip(self.words, words, strict=True)]
         folder = self.out / f"{self.name}-{hashed(PRESETS, *map(str, words))[:6]}"
         if self.trains:
             words += ["--resume", "--out", folder]
@@ -93,6 +92,10 @@ class Job:
                 return Lacking(f"did not run. {stop}")
             write_output(folder / "command.txt", command.encode(errors="backslashreplace"), "run")  # marks it as done
         return folder
+
+    @property
+    def checkpoint(self) -> Path | Lacking:
+        return self.outcome if isinstance(self.outcome, Lacking) else self.outcome / "ckpt.pt"
 
     def folder(self) -> Path:
         if isinstance(self.outcome, Lacking):
@@ -170,7 +173,7 @@ class Page:
         write_output(self.options.out / (name := f"{job.name}.png"), source.read_bytes(), "figure")
         self.add(place, text, "a picture", f"`{name}`", "", "see below" if may_be_shared else "for your own eyes")
         if may_be_shared:
-            self.pictures += [f"{place}: {text.lower()}.", "", f"![{text}]({name})", ""]
+            self.pictures += [f"{place}. {text}.", "", f"![{text}]({name})", ""]
 
 
 def robustness(page: Page, name: str, score: list[Any], clean: Job, key: str) -> Job:

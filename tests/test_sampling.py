@@ -147,7 +147,7 @@ def test_retrieval_names_its_photos_and_reuses_the_features_of_training(home, re
 
 def test_ranking_puts_the_querys_instantiation_first(home, learned_run):
     """The flow's loss lets the coordinates also tell a bus from a car. The contrastive one draws them together."""
-    script("train.py", "--init", learned_run / "ckpt.pt", "--contrastive", "--steps", 150, "--out", "run")
+    script("train.py", "--init", learned_run / "ckpt.pt", "--contrastive", "--device", "cpu", "--out", "run")
     sampler, photos = Sampler.load("run/ckpt.pt"), home / "my photos/val"
     context = [photos / "animal/cat/1.png", photos / "vehicle/bus/1.png"]
     paths, scores = zip(*sampler.rank(context, photos / "vehicle/bus/0.png", photos), strict=True)
