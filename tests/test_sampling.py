@@ -145,14 +145,12 @@ def test_retrieval_names_its_photos_and_reuses_the_features_of_training(home, re
     assert set((home / "cache").glob("encoder*/*")) == before
 
 
-def test_ranking_puts_the_querys_instantiation_first(home, learned_run):
-    """The flow's loss lets the coordinates also tell a bus from a car. The contrastive one draws them together."""
-    script("train.py", "--init", learned_run / "ckpt.pt", "--contrastive", "--device", "cpu", "--out", "run")
-    sampler, photos = Sampler.load("run/ckpt.pt"), home / "my photos/val"
+def test_a_model_that_draws_ranks_the_querys_class_first(home, learned_run):
+    sampler, photos = Sampler.load(learned_run / "ckpt.pt"), home / "my photos/val"
     context = [photos / "animal/cat/1.png", photos / "vehicle/bus/1.png"]
     paths, scores = zip(*sampler.rank(context, photos / "vehicle/bus/0.png", photos), strict=True)
     assert len(paths) == 60 and list(scores) == sorted(scores, reverse=True)
-    assert paths[0] == photos / "vehicle/bus/0.png" and all("vehicle" in path.parts for path in paths[:24])
+    assert paths[0] == photos / "vehicle/bus/0.png" and all("bus" in path.parts for path in paths[:12])
 
 
 def test_a_ranks_score_is_minus_the_distance_from_the_querys_coordinates(home, retrieval_run):
