@@ -296,7 +296,7 @@ class Dataset:
 
     def classified(self, files: Files, frozen: Frozen) -> Files:
         """Unsorted photos get the classes that the model's run made."""
-        if frozen.fitted.get("centres") and self.source.dataset == "folder" and len(files.classes) == 1:
+        if frozen.fitted.get("centres") and self.source.dataset == "folder" and clusters.is_unsorted(files):
             return clusters.sort_by_centres(Images(files, frozen, self.cache), frozen.fitted["centres"])
         return files
 
@@ -379,10 +379,9 @@ class Photos(Dataset):
     def trainable(self, files: Files, hold_out: str = "") -> Files:
         if self.lacks_concepts(files):
             usable = files.of_classes(label for label, rows in files.classes.items() if len(rows) >= FEWEST)
-            if len(usable.classes) < 3 and (len(files.classes) > 1 or len(files.rows()) < clusters.FEWEST_PHOTOS):
+            if len(files.rows()) < clusters.FEWEST_PHOTOS if clusters.is_unsorted(files) else len(usable.classes) < 3:
                 raise UserError(
-                    f"{files.root} is too small to find concepts in: give three or more subfolders of {FEWEST} photos "
-                    f"each, or {math.ceil(1.25 * clusters.FEWEST_PHOTOS)} photos with no subfolders."
+                    f"{files.root} is too small to find concepts in: give 40 photos, or three subfolders of {FEWEST}."
                 )
             return usable
         large = [label for label, rows in self.without(files, hold_out).classes.items() if len(rows) >= FEWEST]
@@ -598,7 +597,7 @@ def resumed_files(dataset: Dataset, training: dict[str, Any]) -> Files:
                 f"{listed.root} lacks {lost} of the photos of {label} that the resumed run trains on: "
                 "restore them, or go on with --init and another --out."
             )
-        if len(listed.classes) > 1:  # else the classes are clusters
+        if not clusters.is_unsorted(listed):  # else the classes are clusters
             moved += int(np.isin(digests, listed.digests[listed.classes.get(label, [])], invert=True).sum())
     if not classes:
         raise UserError(f"The images in {dataset.root} are not the resumed run's: restore them, or use --init.")

@@ -7,7 +7,7 @@
 
 The target is a random image that shares only the query's value of the concept. The generator sees the query through
 just K numbers, so the loss falls only if the directions pick out what the two share, and only the set tells them that.
-The encoder and the autoencoder that makes the latents are frozen; one flow loss trains all the rest.
+The encoder and the autoencoder that makes the latents are frozen; in the paper, one flow loss trains all the rest.
 
 Start reading at `VICIS.forward`, at the end. Shapes: B sets (or pictures), N context images, P query-target pairs a
 set, K directions, T tokens, D the width of the layer at hand, and C, H, W the channels and sides of an image.
@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Batch = dict[str, Tensor]  # context, query, target, noise, t and keep; `Batches` in data.py makes them
+Batch = dict[str, Tensor]  # context, query, target, noise, t, keep, and maybe target_feature; see `Batches` in data.py
 CLAMP_TIME = 0.9  # with `predict_target`, later times count as this one
 
 
@@ -271,12 +271,13 @@ def flow_sample(
     return x
 
 
-def contrastive_loss(queries: Tensor, targets: Tensor, directions: int, weight: float = 0.3) -> Tensor:
-    """Departure: in its set's space, each query (B, P, D) must lie nearer to its own target than to the other pairs'.
+def contrastive_loss(queries: Tensor, targets: Tensor, count: int, weight: float = 0.3) -> Tensor:
+    """Departure: each projected query (B, P, D) must lie nearer to its own projected target than to the other pairs'.
 
     The flow hardly asks for an attribute that changes few of a latent's numbers, such as a small thing's colour.
+    Distances are per direction, of which a set has `count`. Pairs of one value tie, so the loss stays above zero.
     """
-    distances = (queries[:, :, None] - targets[:, None]).square().sum(-1) / directions  # (B, P, P)
+    distances = (queries[:, :, None] - targets[:, None]).square().sum(-1) / count  # (B, P, P)
     return -weight * F.log_softmax(-distances, dim=-1).diagonal(dim1=1, dim2=2).mean()  # a cross-entropy
 
 
@@ -311,11 +312,14 @@ class VICIS(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The losses by name, of which "loss" is the flow's. Training minimises their sum, and logs each."""
-        features = torch.cat([batch[name] for name in ("query", "target_feature") if name in batch], dim=1)
-        condition, *of_targets = self.instantiate(batch["context"], features).split(batch["query"].shape[1], dim=1)
+        features, pairs = batch["query"], batch["query"].shape[1]
+        if "target_feature" in batch:  # with --contrastive, the targets are projected along with the queries
+            features = torch.cat([features, batch["target_feature"]], dim=1)
+        projected = self.instantiate(batch["context"], features)
+        condition = projected[:, :pairs]
         kept = condition * batch["keep"][..., None]  # a few pairs drop it, for classifier-free guidance
         target, noise, t = (batch[name].flatten(0, 1) for name in ("target", "noise", "t"))  # each pair on its own
         losses = {"loss": flow_loss(self.generator, target, noise, t, kept.flatten(0, 1))}
-        if of_targets:  # only with --contrastive does a batch hold the targets' features
-            losses["contrastive"] = contrastive_loss(condition, of_targets[0], self.sizes.directions)
+        if "target_feature" in batch:
+            losses["contrastive"] = contrastive_loss(condition, projected[:, pairs:], self.sizes.directions)
         return losses

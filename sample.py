@@ -194,18 +194,19 @@ class Sampler:
         return list(zip(places.tolist(), scores.tolist(), strict=True))
 
     def pull(self, tokens: Tensor, features: Tensor, gallery: Gallery | None, samples: int = 1) -> Tensor | float:
-        """Departure: what a photo loses for its distance from each of B queries (B * samples, photos).
+        """Departure: a cost (B * samples, photos) for each photo's distance from each query, in the set's space.
 
-        The flow makes only features that it has met, but Eq. 1 places new ones too. It tells little of a query that
-        is unlike the whole set, so the pull is scaled by that likeness. The unit is the gallery's spread.
+        Retrieval takes it off a photo's cosine to the generated feature. The flow generates only features like those
+        that it trained on, whereas Eq. 1 also places a new class. It tells little of a query that is unlike the whole
+        set, so the cost is scaled by that likeness. Distances are in units of the gallery's spread.
         """
         if not (gallery and self.config.pull and isinstance(self.model, VICIS)):
             return 0.0
         directions = self.span(tokens)
         photos = torch.cat([self.locate(directions, gallery.images.features(rows)) for rows in gallery.parts], dim=1)
-        queries = self.locate(directions, features).diagonal().T[:, None]  # each under its own set
+        queries = self.locate(directions, features).diagonal().T[:, None]  # (B, 1, K), each under its own set
         spread = photos.var(1, correction=0).sum(1, keepdim=True).sqrt().clamp(min=1e-9)
-        likeness = torch.cosine_similarity(tokens.flatten(1, 2).cpu(), features[:, None].cpu(), dim=2).amax(1, True)
+        likeness = torch.cosine_similarity(tokens.flatten(1, 2).cpu(), features[:, None].cpu(), dim=2).amax(1)[:, None]
         costs = self.config.pull * likeness.clamp(min=0) * (photos - queries).norm(dim=2) / spread
         return costs.repeat_interleave(samples, dim=0)
 
@@ -248,7 +249,7 @@ class Sampler:
             return to_pil(self.frozen.decode(latents))
         if self.gallery is None:
             raise UserError("Preset `retrieval` shows real photos: pass --gallery with a folder to find them in.")
-        repeat_cost = 0.2 * (1 + self.config.pull)
+        repeat_cost = 0.2 * (1 + self.config.pull)  # the pull widens the gaps that a second choice must bridge
         rows = self.gallery.nearest(latents, [barred] * len(latents), repeat_cost, pull)
         pictures = to_pil(self.gallery.images.pictures(rows, self.config.image_size))
         for row, picture in zip(rows, pictures, strict=True):

@@ -182,7 +182,7 @@ def preview(sampler: Sampler, batches: Batches, samples: int, caveat: str, path:
 def show_groups(dataset: Dataset, frozen: Frozen, folder: Path) -> None:
     splits = [dataset.classified(files, frozen) for files in dataset.listings.values() if files]
     clusters.write_groups(Tree(dataset.known), splits, folder)
-    print0(f"{folder} has a sheet of each group, to choose a set from; photos.csv there gives each photo's group.")
+    print0(f"{folder} has a sheet of each group, a set from each in sets.txt, and each photo's group in photos.csv.")
 
 
 # The run.

@@ -61,7 +61,7 @@ class Lacking(UserError):
 
 @dataclass
 class Job:
-    """A script with its flags, of which another job stands for its checkpoint. It leaves scores.json in its folder."""
+    """A script with its flags. A flag that is another job means that job's checkpoint, so that one runs first."""
 
     name: str
     words: list[Any]
@@ -70,6 +70,7 @@ class Job:
 
     @cached_property
     def outcome(self) -> Path | Lacking:
+        """Runs the script, unless an earlier call has. It leaves scores.json in the folder that this gives."""
         words: list[Any] = [word.checkpoint if isinstance(word, Job) else word for word in self.words]
         if lacking := [word for word in words if isinstance(word, Lacking)]:
             return lacking[0]
@@ -107,7 +108,9 @@ class Job:
         return {name: {key: x for key, x in row.items() if x is not None} for name, row in rows.items()}
 
 
-class Figure(NamedTuple):
+class Score(NamedTuple):
+    """Where one number of the page comes from."""
+
     job: Job
     key: str
     row: str = ""  # by default the first
@@ -154,7 +157,7 @@ class Page:
     def add(self, *cells: object) -> None:
         self.lines.append(f"| {' | '.join(str(x).replace('|', '&#124;') for x in cells)} |")
 
-    def claim(self, place: str, text: str, theirs: str, ours: Figure, name: str, control: Figure) -> None:
+    def claim(self, place: str, text: str, theirs: str, ours: Score, name: str, control: Score) -> None:
         try:
             mine, other = ours.read(), control.read()
             against = f"{name}: {cell(other, control.key)}"
@@ -186,19 +189,19 @@ def robustness(page: Page, name: str, score: list[Any], clean: Job, key: str) ->
         ("Tab. 2", "Sets of 7 beat sets of 2", "46.56 against 44.74", seven, "sets of 2", two),
         ("Tab. 3", "A clean set beats one with a random image", "46.34 against 37.62", clean, "1 of 5 random", noisy),
     ]:
-        page.claim(place, text, theirs, Figure(ours, key), label, Figure(control, key))
+        page.claim(place, text, theirs, Score(ours, key), label, Score(control, key))
     text = "A set with 2 of 5 random is still used"
-    page.claim("Tab. 3", text, "26.01", Figure(noisier, key), "wrong context", Figure(noisier, key, wrong))
+    page.claim("Tab. 3", text, "26.01", Score(noisier, key), "wrong context", Score(noisier, key, wrong))
     return noisier
 
 
 def fisher(page: Page, job: Job) -> None:
     for text, name, size in (
         ("Separates values better than PCA", "PCA", 5),
-        ("Rivals LDA on ten times the images", "LDA", 50),
+        ("Is no worse than LDA on ten times the images; a tie would do", "LDA", 50),
     ):
-        control = Figure(job, name, f"sets of {size}")
-        page.claim("Fig. 9", text, "a plot", Figure(job, "VICIS", "sets of 5"), f"{name} of {size}", control)
+        control = Score(job, name, f"sets of {size}")
+        page.claim("Fig. 9", text, "a plot", Score(job, "VICIS", "sets of 5"), f"{name} of {size}", control)
 
 
 def on_the_toy(page: Page) -> None:
@@ -211,18 +214,16 @@ def on_the_toy(page: Page) -> None:
     toy = page.job("toy", "train.py", "--data", data, trains=True)
     page.picture("Fig. 5", "Samples keep the query's value of the set's concept", toy)
     for row, accuracy, entropy in ("one concept", "90.96", "1.88"), ("two concepts", "90.57", "1.77"):
-        wrong, copy = Figure(toy, "accuracy", f"{row}, wrong context"), Figure(toy, "entropy", f"{row}, copy the query")
-        page.claim("Tab. A", f"It keeps {row}", accuracy, Figure(toy, "accuracy", row), "wrong context", wrong)
-        page.claim(
-            "Tab. A", f"The rest varies under {row}: entropy", entropy, Figure(toy, "entropy", row), "copy", copy
-        )
+        wrong, copy = Score(toy, "accuracy", f"{row}, wrong context"), Score(toy, "entropy", f"{row}, copy the query")
+        page.claim("Tab. A", f"It keeps {row}", accuracy, Score(toy, "accuracy", row), "wrong context", wrong)
+        page.claim("Tab. A", f"The rest varies under {row}: entropy", entropy, Score(toy, "entropy", row), "copy", copy)
 
     few = ["--episodes", page.options.episodes or 10]
     script = "experiments/visual_prompting.py"
     prompting = page.job("toy-prompting", script, "train", "--data", data, "--no-final-score", trains=True)
-    prompted = Figure(page.job("toy-prompted", script, "eval", "--ckpt", prompting, "--set-size", 4, *few), "accuracy")
+    prompted = Score(page.job("toy-prompted", script, "eval", "--ckpt", prompting, "--set-size", 4, *few), "accuracy")
     page.claim(
-        "Tab. 1, App. I", "It beats Visual Prompting", "on photos", Figure(toy, "accuracy"), "prompting", prompted
+        "Tab. 1, App. I", "It beats Visual Prompting", "on photos", Score(toy, "accuracy"), "prompting", prompted
     )
     robustness(page, "toy", ["eval.py", "--ckpt", toy, *few], toy, "accuracy")
 
@@ -231,15 +232,15 @@ def on_the_toy(page: Page) -> None:
 
     page.picture("Fig. 7", "Two levels, unseen values and outlines", study("generalise"))
     edits = page.job("transformations", "experiments/transformations.py", "--data", data, trains=True)
-    wrong = Figure(edits, "accuracy", "wrong context")
+    wrong = Score(edits, "accuracy", "wrong context")
     page.claim(
-        "Fig. 8", "It applies the edit that pairs show", "a picture", Figure(edits, "accuracy"), "wrong context", wrong
+        "Fig. 8", "It applies the edit that pairs show", "a picture", Score(edits, "accuracy"), "wrong context", wrong
     )
     page.picture("Fig. 8", "Before and after pairs, and the edited query", edits)
     fisher(page, ratios := study("fisher", *page.given("episodes")))
     page.picture("Fig. 9", "The Fisher trace ratio by set size", ratios)
     walk = study("interpolate")
-    middle, end = (Figure(walk, "neither_end", f"stop {stop}") for stop in (3, 0))
+    middle, end = (Score(walk, "neither_end", f"stop {stop}") for stop in (3, 0))
     page.claim(
         "Fig. A", "Halfway between two sizes lie other sizes: their share", "a picture", middle, "at an end", end
     )
@@ -248,8 +249,8 @@ def on_the_toy(page: Page) -> None:
 
 
 def one_shot(page: Page, job: Job, theirs: str) -> None:
-    pca = Figure(job, "accuracy", "PCA of the context, 4 components")
-    page.claim("App. G", "Its space beats PCA at 5-way 1-shot", theirs, Figure(job, "accuracy"), "PCA", pca)
+    pca = Score(job, "accuracy", "PCA of the context, 4 components")
+    page.claim("App. G", "Its space beats PCA at 5-way 1-shot", theirs, Score(job, "accuracy"), "PCA", pca)
 
 
 def accurate_and_diverse(page: Page, job: Job) -> None:
@@ -258,7 +259,7 @@ def accurate_and_diverse(page: Page, job: Job) -> None:
         ("Tab. 1", "It is more diverse than a copy", "0.81 against 0.47", "diversity", "copy the query", "diversity"),
         ("Fig. 7", "A broad set gives more classes: entropy", "a picture", "entropy_broad", "", "entropy_narrow"),
     ]:
-        page.claim(place, text, theirs, Figure(job, key), name or "a narrow set", Figure(job, control, name))
+        page.claim(place, text, theirs, Score(job, key), name or "a narrow set", Score(job, control, name))
 
 
 def on_fashion(page: Page) -> None:
@@ -302,12 +303,12 @@ def on_imagenet(page: Page) -> None:
         rows = [(f"It beats Visual Prompting on {name}", theirs, "per_concept")]
         rows += [] if sources else [("It is more diverse than Visual Prompting", "0.81 against 0.70", "diversity")]
         for text, figures, key in rows:
-            page.claim("Tab. 1", text, figures, Figure(ours, key), "prompting", Figure(prompted, key))
+            page.claim("Tab. 1", text, figures, Score(ours, key), "prompting", Score(prompted, key))
 
     noisier = robustness(page, "photos", ["eval.py", *model, *flags], clean, "per_concept")
     groups = [] if isinstance(clean.outcome, Lacking) else [row for row in clean.rows() if row.startswith(" ")]
     for group in groups or [""]:
-        before, after = (Figure(job, "per_instantiation", group) for job in (clean, noisier))
+        before, after = (Score(job, "per_instantiation", group) for job in (clean, noisier))
         text = f"Noise harms each group, per instantiation: {group.strip() or 'all'}"
         page.claim("Tab. B", text, "by 11 to 31 points", before, "2 of 5 random", after)
 
@@ -316,7 +317,7 @@ def on_imagenet(page: Page) -> None:
 
     both = study("two_objects", *flags)
     text = "Of a query's two objects it keeps the set's; model-labelled"
-    page.claim("Tab. 4, C", text, "93 against 0", Figure(both, "accuracy"), "the other", Figure(both, "other_object"))
+    page.claim("Tab. 4, C", text, "93 against 0", Score(both, "accuracy"), "the other", Score(both, "other_object"))
     fisher(page, study("fisher", *page.given("episodes")))
     one_shot(page, study("few_shot", "--classes", page.data("cub"), *page.given("episodes")), "72.28 against 71.78")
     page.picture(

@@ -22,7 +22,7 @@ class Naming(NamedTuple):
 
     def __str__(self) -> str:
         best, *others = (f"{name} (nearness {nearness:.3f})" for name, nearness in self.concepts[:2])
-        doubt = "The set is like no training concept, so the results may mean little. " if self.is_like_none else ""
+        doubt = "The set is like no training concept: check the results. " if self.is_like_none else ""
         runner_up = "".join(f"; next is {other}" for other in others)
         return f"{doubt}The set is nearest to one that {self.relation} {best}{runner_up}."
 
@@ -34,37 +34,37 @@ def projectors(directions: Tensor) -> Tensor:
 
 def name_set(known: dict[str, Any], directions: Tensor) -> Naming:
     """For one set's directions (1, K, D)."""
-    nearness = (known["projectors"] @ projectors(directions)[0]).tolist()
-    ranked = sorted(zip(known["names"], nearness, strict=True), key=lambda pair: -pair[1])
-    return Naming(ranked, ranked[0][1] < known["least"], known["relation"])
+    nearness = known["projectors"] @ projectors(directions)[0]
+    ranked = sorted(zip(known["names"], nearness.tolist(), strict=True), key=lambda pair: -pair[1])
+    return Naming(ranked, ranked[0][1] < float(known["thresholds"][nearness.argmax()]), known["relation"])
 
 
 def known_concepts(sampler: Any, batches: Any, held_out: Any) -> dict[str, Any]:
-    """Each training concept's mean projector, and the nearness that 19 in 20 held-out sets of three reach.
-
-    It reads a twentieth as many sets as the run has.
-    """
+    """Each training concept's mean projector, and a threshold: the nearness that 19 in 20 of its own sets reach, or
+    of held-out ones if that is lower. The arguments are a `Sampler`, and the run's two `Batches`."""
     config, concepts = sampler.config, batches.episodes.concepts
-    count = min(MOST_SETS, 1 + config.steps * config.sets // (20 * len(concepts)))
+    count = min(MOST_SETS, 1 + config.steps * config.sets // (20 * len(concepts)))  # a short run waits little for this
 
-    def read(source: Any, concept: Any, seed: int, size: int = 5) -> Tensor:
-        context = source.episodes.context(random.Random(seed), concept, min(size, config.max_set_size))
+    def read(source: Any, concept: Any, seed: int) -> Tensor:
+        context = source.episodes.context(random.Random(seed), concept, min(3 + seed % 3, config.max_set_size))
         return projectors(sampler.span(source.images.tokens([context])))[0]
 
-    def mean_projector(some: list[Any]) -> list[Tensor]:
-        return [F.normalize(torch.stack([read(batches, some[0], seed) for seed in range(count)]).mean(0), dim=0)]
+    def summary(concept: Any) -> tuple[Tensor, Tensor]:
+        sets = torch.stack([read(batches, concept, seed) for seed in range(count)])
+        mean = F.normalize(sets.mean(0), dim=0)
+        return mean, (sets @ mean).quantile(0.05)
 
-    def best_nearness(seeds: list[int]) -> list[float]:
-        theirs = held_out.episodes.concepts
-        sets = (read(held_out, theirs[seed * len(theirs) // (4 * count)], seed, size=3) for seed in seeds)
-        return [float((means @ one).max()) for one in sets]
+    def held_out_nearness(seed: int) -> Tensor:
+        return (means @ read(held_out, random.Random(seed).choice(held_out.episodes.concepts), seed)).max()
 
-    means = torch.stack(map_chunks(mean_projector, concepts, 1, "naming the concepts"))
-    usual = sorted(map_chunks(best_nearness, list(range(4 * count)), 8, "naming the concepts")) if held_out else [0.0]
-    names = list(map(batches.episodes.title, concepts))
+    def shared_out(work: Any, items: Any) -> list[Any]:
+        return map_chunks(lambda some: list(map(work, some)), list(items), 1, "naming the concepts")
+
+    means, thresholds = map(torch.stack, zip(*shared_out(summary, concepts), strict=True))
+    usual = torch.stack(shared_out(held_out_nearness, range(4 * count))).quantile(0.05) if held_out else 0.0
     return {
-        "names": names,
+        "names": list(map(batches.episodes.title, concepts)),
         "projectors": means,
-        "least": usual[len(usual) // 20],
+        "thresholds": thresholds.clamp(max=usual),
         "relation": batches.episodes.RELATION,
     }

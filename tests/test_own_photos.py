@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -41,7 +42,7 @@ def test_k_means_finds_blobs_and_ward_joins_the_nearest():
 
 
 def test_a_flat_folder_is_clustered_listed_drawn_and_scored_against_its_clusters(common, capsys):
-    data = flat(Path("flat"), 30)
+    data = flat(Path("it's flat"), 30)
     script("train.py", *common, "--latent-channels", 8, "--data", data, "--final-score", "--out", "run")
     output, tree = capsys.readouterr().out, Tree(stored("run")["tree"])
     assert "were clustered into" in output and "against the run's own clusters" in output
@@ -49,6 +50,9 @@ def test_a_flat_folder_is_clustered_listed_drawn_and_scored_against_its_clusters
     assert set(groups) == set(data.resolve().iterdir()) and set(groups.values()) == set(tree.classes)
     assert len({(group, nearest_class(Image.open(path))) for path, group in groups.items()}) == len(tree.classes)
     assert len(list(Path("run/groups").glob("*.png"))) == len(tree.children) > 1
+    for line in Path("run/groups/sets.txt").read_text("utf-8").splitlines():
+        sheet, _, *context = shlex.split(line)
+        assert Path("run/groups", sheet[:-1]).exists() and len({groups[Path(x)] for x in context}) == len(context) > 1
     closing = json.loads(Path("run/scores.json").read_text())
     assert scores("run/ckpt.pt")["title"].partition(" x ")[0] == closing["title"].partition(" x ")[0]
 
@@ -72,6 +76,14 @@ def test_subfolders_stay_the_leaves_and_are_grouped_by_their_looks(common, monke
         "train.py", *common, "--latent-channels", 8, "--data", data, "--hierarchy", "run/groups/tree.json", "--out", "b"
     )
     assert stored("b")["tree"] == tree
+
+
+def test_two_subfolders_are_one_concept_so_their_photos_are_clustered(common, capsys):
+    flags = [*common, "--latent-channels", 8, "--data", write_photos(Path("two"), ["cats", "dogs"], 30), "--out", "run"]
+    script("train.py", *flags, "--final-score")
+    script("train.py", *flags, "--resume")
+    output = capsys.readouterr().out
+    assert len(set(groups_of("run").values())) > 2 and "own clusters" in output and "has changed" not in output
 
 
 def test_too_few_photos_to_cluster_are_refused(common):
@@ -121,7 +133,7 @@ def test_a_set_is_named_by_its_concept(home, retrieval_run, capsys):
         "sample.py", "--ckpt", retrieval_run / "ckpt.pt", "--context", *context, "--query", context[0], "--rank", photos
     )
     assert f"varies over the kinds of {TOP} (nearness" in capsys.readouterr().out
-    sampler.known["least"] = naming.concepts[0][1] + 0.001
+    sampler.known["thresholds"][:] = naming.concepts[0][1] + 0.001
     assert str(sampler.concept(context)).startswith("The set is like no training concept")
 
 

@@ -93,9 +93,7 @@ def verdict(score: Callable[[Results], Scores], played: dict[str, Results], held
     `held_out` is the usual number of photos in a class. A control meets the model on the tasks that both have.
     """
     if held_out < 5:
-        return (
-            f"A usual class has {held_out:.0f} held-out photo(s), too few to tell whether the model works: it takes 5."
-        )
+        return f"A usual class has {held_out:.0f} held-out photo(s), too few to tell whether the model works: add more."
     ours = next(iter(played.values()))
     lead = ""
     for name, meaning in CONTROLS.items():
