@@ -165,7 +165,7 @@ def test_the_published_networks_compute_what_the_authors_code_does():
         "query_patches_first_row": seen[1:17],
         "query_latent": sampler.frozen.autoencoder.encode(pixels)[0],
         "directions": sampler.model.directions(tokens)[0],
-        "coordinates": sampler.locate(sampler.span(tokens), seen[:1])[0],
+        "coordinates": sampler.locate(sampler.span(tokens), seen[:1])[0, 0],
         "noise": noise[0],
         "first_velocity": -sampler.model.generator(noise, torch.zeros(1), condition)[0],
         "latent": sampler.flow(condition, noise, 3)[0],
