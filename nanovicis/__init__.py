@@ -7,7 +7,7 @@ from typing import Any
 # they sleep: longer crawls on a busy laptop, and not at all wastes a second core.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "2500")
 
 
 def __getattr__(name: str) -> Any:
