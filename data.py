@@ -1,54 +1,192 @@
 """From a folder of images to training batches.
 
-    a dataset lists its files -> `training_files` and `held_out_files` split them -> `Images` caches their features
-    -> an episode sampler draws a context set, some queries, and a target for each query -> `Batches` stacks those
+    `read` lists a source as a Dataset -> `for_training` splits it -> `Images` caches what the frozen networks make of
+    it -> an episode sampler draws a context set, some queries, and a target for each -> `Batches` stacks those
 
 Labels choose which images meet in an episode. They go no further: a batch holds what frozen networks made of pixels.
 An image is a number here: its row in a `Files`, which is a listing of paths. `files.classes` gives the rows of each
 class, `files.digests` a hash of each file's bytes, and `files.keeping(rows)` a part in which rows keep their numbers.
-`load_data`, at the end, puts it all together.
 """
 
-import json
 import math
 import random
 import textwrap
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from model import Batch, setting
-from nanovicis import legacy
-from nanovicis.checkpoint import Checkpoint
-from nanovicis.cli import flag
-from nanovicis.datasets import clusters, concept_tree
-from nanovicis.datasets.attributes import UNKNOWN, Attributes, Concept
-from nanovicis.datasets.concept_tree import Tree
-from nanovicis.datasets.duplicates import Seen, near_duplicates
-from nanovicis.datasets.feature_cache import Cache, Images, Output, hashed
-from nanovicis.datasets.folders import Classes, Files, find_splits, leave_out, like_splits, list_split
-from nanovicis.datasets.images import open_image
-from nanovicis.datasets.tables import read_table
-from nanovicis.distributed import RANK, WORLD_SIZE, on_rank0, print0
+from model import Batch
+from nanovicis.datasets.attributes import Attributes, Concept, Values, label_rows, values_shown
+from nanovicis.datasets.concept_tree import Tree, from_folders, from_wordnet
+from nanovicis.datasets.duplicates import Seen, distinct, without_near_duplicates
+from nanovicis.datasets.feature_cache import Cache, Images, Output
+from nanovicis.datasets.folders import list_classes
+from nanovicis.datasets.listing import Files
+from nanovicis.datasets.sources import Past, Source, resumed_files
+from nanovicis.distributed import RANK, WORLD_SIZE, leave_out
 from nanovicis.files import UserError
-from nanovicis.networks.base import Weights
 from nanovicis.networks.frozen import Frozen
 from nanovicis.presets import Config
-from toy.judge import HELD_OUT, toy_table
-from toy.make_shapes import ATTRIBUTES, LABELS, draw, filename, values_of
+from toy.judge import VALUES, list_toy
 
 CONDITION_DROPOUT = 0.1  # the share of pairs that train the flow with no condition, for classifier-free guidance
 FEWEST = 3  # images of a class that training needs: a query, a target, and one for the context
-FIT_PHOTOS = 20_000  # the most that an autoencoder of our own is fitted on
 
-Concepts = dict[str, list[str]]  # concept -> its instantiations, as a checkpoint keeps them
+
+# A dataset. Whatever its source, it is this one value.
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: Source
+    files: Files  # all that the source lists
+    train: Files  # two parts of them; a source with no split of its own has all in both, until `for_training`
+    held_out: Files
+    concepts: Tree | Values  # a tree over the classes, or attributes with their values
+    seen: Seen  # the photos that the model has learned from
+
+    @property
+    def is_toy(self) -> bool:
+        return self.source.dataset == "toy"
+
+    def episodes(self, files: Files, hold_out: str = "") -> Any:
+        """The sampler for its `train` or its `held_out`. No episode is about the concept `hold_out`."""
+        if isinstance(self.concepts, Tree):
+            tree = self.concepts.restrict([label for label, rows in files.classes.items() if len(rows) > 1])
+            return TreeEpisodes(tree.without(hold_out), files.classes)
+        examples = self.train if self.is_toy else files  # the toy holds out too few to make sets of
+        labels = label_rows(self.concepts, examples, files)
+        return AttributeEpisodes(Attributes(self.concepts, labels, examples.rows(), files.rows()), hold_out)
+
+
+def read(source: Source, past: Past, split: str = "train") -> Dataset:
+    """Each case lists files with their classes, and gives concepts for those of `split`. It opens no photo."""
+    root = source.data
+    concepts: Tree | Values
+    match source.dataset:
+        case "toy":
+            files, concepts = list_toy(root, past.concepts), VALUES
+        case "imagenet":  # a folder for each class; WordNet says that a pug is a dog, and a dog an animal
+            files = Files(root, list_classes(root, nested=False))
+            concepts = choose_tree(files.of_split(split), source, past, from_wordnet)
+        case "folder":  # nested, as in animal/dog/pug
+            files = Files(root, list_classes(root, nested=True))
+            concepts = choose_tree(files.of_split(split), source, past, from_folders)
+        case "table":  # a CSV gives each picture's attributes
+            from nanovicis.extras.tables import read_table
+
+            files, concepts = read_table(source, past.concepts)
+        case "photos":  # no labels: a new run makes its own, and holds nothing out
+            from nanovicis.extras.labels import list_photos
+
+            files, concepts = list_photos(root, past.concepts)
+        case _:
+            raise UserError(f"There is no --dataset {source.dataset}: choose toy, photos, folder, table or imagenet.")
+    return Dataset(source, files, files.of_split("train"), files.of_split("val"), concepts, past.seen)
+
+
+def choose_tree(files: Files, source: Source, past: Past, own_tree: Callable[[Collection[str]], Tree]) -> Tree:
+    """The tree of --hierarchy; or else the model's, if it has some of these classes; or else their own."""
+    known, classes = Tree(past.concepts), set(files.classes) - {""}  # a photo beside the class folders has none
+    if source.hierarchy:
+        from nanovicis.extras.hierarchies import given_hierarchy
+
+        return given_hierarchy(source.hierarchy, classes, past)
+    if past.photos or classes.intersection(known.classes):
+        return known
+    if source.dataset == "folder" and not source.as_tree:
+        from nanovicis.extras.hierarchies import refuse_splits
+
+        refuse_splits(files)
+    return own_tree(classes).restrict(classes)
+
+
+def trainable(dataset: Dataset, hold_out: str) -> Dataset:
+    """With only the classes and values that can make episodes. It refuses a hopeless run."""
+    train, concepts = dataset.train, dataset.concepts
+    if not train.classes:
+        raise UserError(f"{train.root} has no training images: give it a train folder, or pass --dataset photos.")
+    if not isinstance(concepts, Tree):
+        if hold_out and (table := dataset.episodes(train).table).named(hold_out) not in table.concepts:
+            raise UserError(f"--hold-out {hold_out} is no concept that sets can show: name fewer attributes.")
+        return replace(dataset, concepts=values_shown(concepts, train))
+    tree = concepts.restrict([label for label, rows in train.classes.items() if len(rows) >= FEWEST])
+    if hold_out and hold_out not in tree.leaves:
+        names = textwrap.shorten(", ".join(tree.children), 300)
+        raise UserError(f"--hold-out {hold_out} is not in the tree: give a class, or one of {names}.")
+    rest = tree.without(hold_out)
+    if len(rest.children) < 2:
+        raise UserError(
+            f"{train.root} gives {len(rest.children)} concept(s), so a context would have nothing to say: sort classes "
+            f"of {FEWEST} or more images into groups, as in animal/cat and vehicle/bus, or pass --dataset photos."
+        )
+    return replace(dataset, train=train.of_classes(rest.classes), concepts=tree)
+
+
+def hash_split(files: Files, seen: Seen, by_class: bool) -> Files:
+    """The files that train. Where the source has no split, each class, or a whole table, holds out a fifth.
+
+    Those are the items with the lowest digests, which is as good as random but outlasts a renaming. An item is a photo,
+    unless a table says that several show one thing.
+    """
+    rows = files.rows()
+    hashes = np.full(len(files), np.iinfo(np.int64).max)
+    np.minimum.at(hashes, files.items[rows], files.digests[rows])
+    hashes = hashes[files.items]
+    is_spare = ~files.has_split & ~np.isin(hashes, hashes[np.isin(files.digests, seen.digests)])
+    held = [hashes[:0]]
+    for group in files.classes.values() if by_class else [rows]:
+        count = max(0, min(round(len(group) / 5), len(group) - FEWEST))
+        held.append(np.sort(hashes[group[is_spare[group]]])[:count])
+    return files.keeping(~np.isin(hashes, np.concatenate(held)))
+
+
+def for_training(dataset: Dataset, past: Past, cache: Cache, outputs: list[Output], hold_out: str) -> Dataset:
+    """Read each photo once, for its digest and for the frozen networks' `outputs`. Then split them."""
+    is_tree = isinstance(dataset.concepts, Tree)
+    readable = cache.read(dataset.files, outputs)
+    files = distinct(readable, is_tree)
+    if past.photos is not None:
+        dataset = replace(dataset, train=resumed_files(readable.of_split("train"), past))
+    else:
+        train = hash_split(files.of_split("train"), dataset.seen, by_class=is_tree)
+        dataset = trainable(replace(dataset, train=train), hold_out)
+        if isinstance(dataset.concepts, Tree):
+            leave_out_others(train, dataset.concepts)
+    seen = dataset.seen.adding(dataset.train, hold_out)
+    return replace(dataset, files=readable, held_out=seen.unseen(files.of_split("val")), seen=seen)
+
+
+def leave_out_others(files: Files, tree: Tree) -> None:
+    leave_out([files.path(row) for row in files.classes.get("", ())], "image(s) beside the class folders")
+    leave_out(sorted(set(files.classes) - {"", *tree.classes}), "class(es) that are too small, or not in the tree")
+
+
+def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
+    """The held-out images. None is a photo that the model has learned from, or a near-duplicate of one."""
+    if dataset.is_toy:  # its pictures are meant to differ by little, and sets are made of those that trained
+        return Images(dataset.files, frozen, cache).only(dataset.held_out)
+    files, seen = dataset.held_out, dataset.seen
+    is_val = files.has_split.any()
+    if seen.incomplete and not is_val:
+        from nanovicis.extras.hierarchies import refuse_training_photos
+
+        refuse_training_photos(files, seen)
+    files = cache.read(files, cache.outputs(frozen, latents=False) if is_val else [])  # else most are not needed
+    files = without_near_duplicates(seen.unseen(distinct(files, isinstance(dataset.concepts, Tree))), seen)
+    if not files.classes:
+        raise UserError(
+            f"{files.root} has no held-out photo that is new to the model: give --data other photos with true labels."
+        )
+    if dataset.source.dataset == "folder" and not dataset.source.keep_bursts:
+        from nanovicis.extras.bursts import without_bursts
+
+        files = without_bursts(files, dataset.files, seen, frozen, cache)
+    return Images(files, frozen, cache)
 
 
 # Episodes: the paper's two ways to build them.
@@ -127,6 +265,8 @@ class TreeEpisodes:
 
     def __init__(self, tree: Tree, classes: dict[str, np.ndarray], spare: int = 2):
         """`classes` are the rows of each leaf. A set leaves `spare` of them unused, for a query and a target."""
+        if not tree.children:
+            raise UserError("No two classes have two photos each to make a set of: add photos, sorted into classes.")
         self.tree = tree
         self.classes = classes
         self.spare = spare
@@ -174,6 +314,12 @@ class TreeEpisodes:
         return [(concept, context, self.pick(rng, concept, context)) for concept, context in sets]
 
 
+def add_outliers(context: list[int], count: int, rows: np.ndarray, rng: random.Random) -> None:
+    """Tab. 3: put random ones of `rows` in the place of some of a set's images."""
+    for place in rng.sample(range(len(context)), count):
+        context[place] = int(rows[rng.randrange(len(rows))])
+
+
 @dataclass
 class Batches:
     """`batches[step]` is this rank's part of a step, as `VICIS.forward` takes it.
@@ -191,10 +337,14 @@ class Batches:
 
     def draw(self, step: int) -> list[tuple[Episode, int]]:
         """This rank's episodes, each with a seed for its noise."""
-        size = self.set_size(step)
-        mine = np.array_split(np.arange(self.config.sets), WORLD_SIZE)[RANK]
-        rngs = [random.Random(f"{self.config.seed} {step} {index}") for index in mine]
-        return [(self.episodes.draw(rng, size, self.config.pairs), rng.getrandbits(63)) for rng in rngs]
+        config, size, drawn = self.config, self.set_size(step), []
+        for index in np.array_split(np.arange(config.sets), WORLD_SIZE)[RANK]:
+            rng = random.Random(f"{config.seed} {step} {index}")
+            episode = self.episodes.draw(rng, size, config.pairs)
+            drawn.append((episode, rng.getrandbits(63)))
+            if size >= 4 and rng.random() < config.outliers:  # Departure: people's examples are imperfect too
+                add_outliers(episode.context, rng.randint(1, size // 3), self.images.rows, rng)
+        return drawn
 
     def __getitem__(self, step: int) -> Batch:
         config = self.config
@@ -242,471 +392,3 @@ def micro_batches(batch: Batch, config: Config, device: torch.device) -> list[tu
     count = math.ceil(len(batch["t"]) / (config.micro_sets or config.sets))
     parts = {name: x.to(device).tensor_split(count) for name, x in batch.items()}
     return [(len(parts["t"][i]) / config.sets, {name: parts[name][i] for name in parts}) for i in range(count)]
-
-
-# Datasets: each lists its files, and gives its concepts.
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where the images are. What is not given is the checkpoint's, if there is one."""
-
-    dataset: str = setting("", "toy, folder, table or imagenet; by default the checkpoint's, or else toy")
-    data: Path = setting(None, "the images; by default those of that checkpoint, or data/<dataset>")
-    hierarchy: Path | None = setting(None, "a JSON concept tree, in place of the folders or WordNet")
-    as_tree: bool = setting(False, "take folders that look like splits, as men/shoes and women/shoes do, as concepts")
-    table: Sequence[Path] = setting((), "for --dataset table: the CSV, or one for each split; by default metadata.csv")
-    attributes: Sequence[str] = setting((), "its columns that are concepts; by default all that can serve")
-
-
-class Dataset:
-    preset = "retrieval"
-    options: tuple[str, ...] = ()  # those of Source that it takes
-    steps_factor = 1.0  # by which its default numbers of steps exceed the preset's
-
-    def __init__(self, source: Source, cache: Cache, seen: Seen, known: Concepts):
-        """`seen` are the photos that the model has learned from, and `known` its concepts, if it is to keep them."""
-        self.source = source
-        self.root = source.data
-        self.cache = cache
-        self.seen = seen
-        self.known = known
-        self.listings: dict[str, Files | None] = {}
-
-    def listing(self, split: str) -> Files | None:
-        """The files of "train" or "val", with their classes. None for "val" holds a fifth of "train" out."""
-        raise NotImplementedError
-
-    def concepts(self, files: Files) -> Any:
-        """What episodes of these files can be about: a Tree, or Attributes."""
-        raise NotImplementedError
-
-    def episodes(self, files: Files, hold_out: str = "") -> Any:
-        return AttributeEpisodes(self.concepts(files), hold_out)
-
-    def trainable(self, files: Files, hold_out: str = "") -> Files:
-        """Those of the files that a run can use if it holds this concept out. It refuses a hopeless run."""
-        if hold_out and (table := self.concepts(files)).named(hold_out) not in table.concepts:
-            raise UserError(f"--hold-out {hold_out} is no concept that sets can show: name fewer attributes.")
-        return files
-
-    def lacks_concepts(self, files: Files) -> bool:
-        """Whether a run must make its own, by `cluster`."""
-        return False
-
-    def classified(self, files: Files, frozen: Frozen) -> Files:
-        """Unsorted photos get the classes that the model's run made."""
-        if frozen.fitted.get("centres") and self.source.dataset == "folder" and clusters.is_unsorted(files):
-            return clusters.sort_by_centres(Images(files, frozen, self.cache), frozen.fitted["centres"])
-        return files
-
-    def inherit(self, concepts: Concepts) -> None:
-        """Keep what the files cannot tell again, for a fine-tune of a model that was trained on them."""
-
-    def listed(self, split: str) -> Files | None:
-        if split not in self.listings:
-            self.listings[split] = on_rank0(lambda: self.listing(split))
-        return self.listings[split]
-
-    def read(self, split: str, outputs: Sequence[Output] = ()) -> Files:
-        """A split's readable files, with their digests. If they must be read for that, it also caches the `outputs`."""
-        if not (files := self.listed(split)):
-            raise UserError(f"{self.root} has no {split} split: give a folder with such images.")
-        if not files.digests.any():
-            files = self.listings[split] = self.cache.read(files, outputs)
-        return files
-
-    @cached_property
-    def held_out_split(self) -> str:
-        with suppress(UserError):  # training outlives a val folder that cannot be used; scoring says why
-            return "val" if self.listed("val") else "train"
-        return "val"
-
-    def at(self, folder: Path) -> "Dataset":
-        """Another folder of the same layout."""
-        return type(self)(replace(self.source, data=folder), self.cache, self.seen, self.known)
-
-
-class Photos(Dataset):
-    """Nested folders. For another tree of classes, override `listing` and `own_tree`, and add it to DATASETS."""
-
-    options = ("hierarchy", "as_tree")
-
-    def listing(self, split: str) -> Files | None:
-        return list_split(self.root, split, nested=True)
-
-    def own_tree(self, classes: Collection[str]) -> Tree:
-        return concept_tree.from_folders(classes)
-
-    def tree(self, classes: Collection[str]) -> Tree:
-        """The tree of --hierarchy; or else the model's, if it has some of these classes; or else their own."""
-        known = Tree(self.known)
-        if self.source.hierarchy:
-            everything = {*classes, *known.classes}
-            return concept_tree.from_json(self.source.hierarchy, everything).restrict(everything)
-        if set(classes) & set(known.classes):
-            return known
-        listed = (self.listings.get("train") or self.read("val")).classes
-        if not self.source.as_tree and (folders := like_splits(listed, has_splits=bool(find_splits(self.root)))):
-            raise UserError(
-                f"In {self.root}, {folders[0]} and {folders[1]} may be splits: if they are kinds of thing, add "
-                "--as-tree; if not, give --data one tree of photos, or two that are nested alike as train/ and val/."
-            )
-        return on_rank0(lambda: self.own_tree(classes)).restrict(classes)
-
-    def concepts(self, files: Files) -> Tree:
-        tree = self.tree(files.classes).restrict([label for label, rows in files.classes.items() if len(rows) > 1])
-        if not tree.children:
-            raise UserError(f"{files.root} has no two classes of two held-out photos: add photos.")
-        return tree
-
-    def without(self, files: Files, concept: str) -> Files:
-        if not concept:
-            return files
-        tree = self.tree(files.classes)
-        if concept not in tree.leaves:
-            concepts = textwrap.shorten(", ".join(tree.children), 300)
-            raise UserError(f"--hold-out {concept} is not in the tree: give a class, or one of {concepts}.")
-        return files.of_classes(set(files.classes) - set(tree.leaves[concept]))
-
-    def episodes(self, files: Files, hold_out: str = "") -> TreeEpisodes:
-        return TreeEpisodes(self.concepts(self.without(files, hold_out)), files.classes)
-
-    def lacks_concepts(self, files: Files) -> bool:
-        is_plain = self.source.dataset == "folder" and not self.source.hierarchy
-        return is_plain and len(self.tree(files.classes).children) < 2
-
-    def trainable(self, files: Files, hold_out: str = "") -> Files:
-        if self.lacks_concepts(files):
-            usable = files.of_classes(label for label, rows in files.classes.items() if len(rows) >= FEWEST)
-            if len(files.rows()) < clusters.FEWEST_PHOTOS if clusters.is_unsorted(files) else len(usable.classes) < 3:
-                raise UserError(
-                    f"{files.root} is too small to find concepts in: give 40 photos, or three subfolders of {FEWEST}."
-                )
-            return usable
-        large = [label for label, rows in self.without(files, hold_out).classes.items() if len(rows) >= FEWEST]
-        tree = self.tree(files.classes).restrict(large)
-        if len(tree.children) < 2:
-            raise UserError(
-                f"{files.root} gives {len(tree.children)} concept(s), so a context would have nothing to say: sort "
-                f"classes of {FEWEST} or more images into groups, as in animal/cat, animal/dog, vehicle/bus, "
-                "vehicle/car (docs/data.md)."
-            )
-        return files.of_classes(tree.classes)
-
-    def inherit(self, concepts: Concepts) -> None:
-        """A tree that is not its classes' own came from a --hierarchy, and holds until another is given."""
-        self.source = replace(self.source, as_tree=True)
-        if (classes := Tree(concepts).classes) and not self.source.hierarchy:
-            is_own = on_rank0(lambda: self.own_tree(classes)).restrict(classes).children == concepts
-            self.known = {} if is_own else concepts
-
-
-class ImageNet(Photos):
-    """A folder for each class, named by its WordNet id. WordNet says that a pug is a dog, and a dog an animal."""
-
-    preset = "L"
-
-    def listing(self, split: str) -> Files | None:
-        return list_split(self.root, split, nested=False)
-
-    def own_tree(self, classes: Collection[str]) -> Tree:
-        return concept_tree.from_wordnet(classes)
-
-
-class Table(Dataset):
-    """Pictures with a CSV of their attributes. A picture's class is its attributes, written as JSON."""
-
-    options = ("table", "attributes")
-
-    @property
-    def known_values(self) -> dict[str, list[str]]:
-        return {name: [child.removeprefix(f"{name} ") for child in self.known[name]] for name in self.known}
-
-    @cached_property
-    def splits(self) -> dict[str, Files]:
-        asked = {name.casefold() for name in self.source.attributes}
-        if self.known and asked and asked != {name.casefold() for name in self.known}:
-            raise UserError(f"The model has --attributes {' '.join(self.known)}: keep that, or fine-tune with --init.")
-        folders = self.root, *find_splits(self.root).values()
-        usual = [next(filter(Path.exists, [x / "metadata.csv", x / "metadata.jsonl"]), None) for x in folders]
-        if not (tables := self.source.table or list(filter(None, usual))):
-            raise UserError(f"{self.root} has no metadata.csv: pass --table with the CSV of its pictures.")
-        return read_table(self.root, tables, self.source.attributes, self.known_values)
-
-    def listing(self, split: str) -> Files | None:
-        return self.splits.get(split)
-
-    def concepts(self, files: Files) -> Attributes:
-        cells = {label: json.loads(label) for label in files.classes}
-        names = sorted({name for one in cells.values() for name in one})
-        values = self.known_values or {name: sorted({x[name] for x in cells.values() if name in x}) for name in names}
-        places = {name: {value: i for i, value in enumerate(values[name])} for name in values}
-        labels = np.full((len(files), len(values)), UNKNOWN)
-        for label, rows in files.classes.items():
-            labels[rows] = [places[name].get(cells[label].get(name), UNKNOWN) for name in values]
-        return Attributes(values, labels, files.rows(), files.rows())
-
-    def inherit(self, concepts: Concepts) -> None:
-        self.source = replace(self.source, attributes=self.source.attributes or list(concepts))
-
-
-class ToyFiles(Files):
-    def needed(self) -> np.ndarray:
-        """Held-out queries meet training pictures, as their contexts."""
-        return np.arange(len(self))
-
-
-class Toy(Dataset):
-    """A table of attributes, whose rows are the LABELS of toy/make_shapes.py."""
-
-    preset = "toy"
-    steps_factor = 3.5 ** max(0, len(ATTRIBUTES) - 4)  # a fifth attribute makes 25 concepts of 14
-
-    def listing(self, split: str) -> Files | None:
-        if split == "val":
-            return None
-        if self.known and self.known != toy_table(HELD_OUT[:0]).children:
-            raise UserError("The checkpoint was not trained on the attributes of toy/make_shapes.py: train anew.")
-        for row, label in enumerate(LABELS):
-            if not (path := self.root / filename(label)).is_file():
-                raise UserError(f"{path} is missing: run toy/make_shapes.py, or for photos pass --dataset folder.")
-            if row % 11 == 0 and open_image(path).tobytes() != draw(**values_of(label)).tobytes():  # a spot check
-                raise UserError(f"{path} is not what toy/make_shapes.py draws now: run that again.")
-        return ToyFiles(self.root, [(filename(label), "") for label in LABELS])
-
-    def part(self, mask: np.ndarray) -> Files:
-        if len((files := self.read("train")).rows()) < len(LABELS):
-            raise UserError(f"The toy needs every picture in {self.root}: draw it again with toy/make_shapes.py.")
-        return files.keeping(np.flatnonzero(mask))
-
-    def concepts(self, files: Files) -> Attributes:
-        return toy_table(files.rows())
-
-
-DATASETS: dict[str, type[Dataset]] = {"toy": Toy, "folder": Photos, "table": Table, "imagenet": ImageNet}
-
-
-def open_dataset(
-    source: Source,
-    cache: Cache,
-    checkpoint: Checkpoint | None = None,
-    fine_tune: bool = False,
-    datasets: Mapping[str, type[Dataset]] = DATASETS,
-) -> Dataset:
-    """What `source` leaves open is the checkpoint's; but a fine-tune that names a dataset starts afresh."""
-    name = source.dataset or (checkpoint["dataset"] if checkpoint else "toy")
-    if name not in datasets:
-        raise UserError(f"There is no dataset {name} here: choose --dataset from {', '.join(datasets)}.")
-    for option in {"hierarchy", "as_tree", "table", "attributes"} - set(datasets[name].options):
-        if getattr(source, option):
-            raise UserError(f"--dataset {name} takes no {flag(option)}: change one of them.")
-    home = Path(checkpoint["data"]) if checkpoint else None
-    root = source.data or (home if home and not (fine_tune and source.dataset) else Path("data", name))
-    if not root.is_dir():
-        raise UserError(f"{root} is not a folder: pass --data with your images, or draw the toy by toy/make_shapes.py.")
-    dataset = datasets[name](replace(source, dataset=name, data=root), cache, Seen(), {})
-    if not (checkpoint and home):
-        return dataset
-
-    # A resume or a score keeps the checkpoint's tables and concepts. A fine-tune reads its concepts anew, but on the
-    # checkpoint's own folder it keeps the options that they were read with.
-    is_same_kind = name == checkpoint["dataset"]
-    if is_same_kind and (not fine_tune or root.resolve() == home.resolve()):
-        dataset.source = replace(dataset.source, table=source.table or [root / path for path in checkpoint["tables"]])
-        if fine_tune:
-            dataset.inherit(checkpoint["tree"])
-    if not fine_tune and (is_same_kind or name != "table"):
-        dataset.known = checkpoint["tree"]
-    if name != "toy" and (checkpoint.get("fingerprint") or checkpoint["seen"].without_thumbnail):
-        find_seen_photos(checkpoint, [dataset] if root.resolve() == home.resolve() else [dataset, dataset.at(home)])
-    dataset.seen = checkpoint["seen"]
-    return dataset
-
-
-def find_seen_photos(checkpoint: Checkpoint, datasets: list[Dataset]) -> None:
-    """An export keeps no thumbnails of its photos, so they are made again from those files that are still there."""
-    listings = []
-    for dataset in datasets:
-        with suppress(UserError):
-            listings.append(dataset.read("train"))
-    legacy.find_photos(checkpoint, listings)
-    for files in listings:
-        seen = checkpoint["seen"]
-        checkpoint["seen"] = seen.adding(files.keeping(np.flatnonzero(np.isin(files.digests, seen.digests))))
-
-
-# The split.
-
-
-@lru_cache(2)  # a run asks several times, and says what it leaves out once
-def distinct(dataset: Dataset, split: str) -> Files:
-    """Files of the same bytes are one picture. A table's must agree; a few of a tree's may be of two classes."""
-    files = dataset.read(split)
-    files = files.only({x: rows[np.sort(np.unique(files.digests[rows], True)[1])] for x, rows in files.classes.items()})
-    if equal := len(dataset.read(split).rows()) - len(rows := files.rows()):
-        print0(f"{equal} file(s) have the same bytes as another, and count once.")
-    _, places, counts = np.unique(files.digests[rows], return_inverse=True, return_counts=True)
-    disputed = rows[counts[places] > 1]  # they are of several classes
-    if isinstance(dataset, Table):
-        leave_out([files.path(row) for row in disputed], "row(s) that give one picture different values")
-        return files.keeping(np.setdiff1d(rows, disputed))
-    if len(disputed) > 10 + len(rows) / 10:
-        one, other, *_ = map(files.path, disputed[files.digests[disputed] == files.digests[disputed[0]]])
-        raise UserError(
-            f"{len(disputed)} photos lie in several folders, such as {one} and {other}: such folders are attributes "
-            "and no tree, so write them as the columns of a CSV, for --dataset table."
-        )
-    return files
-
-
-def training_files(dataset: Dataset) -> Files:
-    """All of train/ if there is a val/. Otherwise each class, or a whole table, holds out a fifth of its items."""
-    if isinstance(dataset, Toy):
-        return dataset.part(~HELD_OUT)
-    files = distinct(dataset, "train")
-    if dataset.held_out_split == "val":
-        return files
-    rows = files.rows()
-    # Each item draws a lot, and the lowest lots are held out. The lot is its photos' lowest digest, which is as good
-    # as random but outlasts a renaming. Unless a table names items, each photo is one.
-    lots = np.full(len(files), np.iinfo(np.int64).max)
-    np.minimum.at(lots, files.items[rows], files.digests[rows])
-    lots = lots[files.items]
-    is_new = ~np.isin(lots, lots[np.isin(files.digests, dataset.seen.digests)])  # to the model that is fine-tuned
-    held = []
-    for group in [rows] if isinstance(dataset, Table) else files.classes.values():
-        count = max(0, min(round(len(group) / 5), len(group) - FEWEST))
-        held.append(np.sort(lots[group[is_new[group]]])[:count])
-    return files.keeping(rows[~np.isin(lots[rows], np.concatenate(held))])
-
-
-def resumed_files(dataset: Dataset, training: dict[str, Any]) -> Files:
-    """The very photos that a run began with, in their order and their classes of then."""
-    if isinstance(dataset, Toy):
-        return training_files(dataset)
-    listed = dataset.read("train")
-    order = listed.digests.argsort(kind="stable")
-    classes: Classes = {}
-    moved = 0
-    for label, recorded in training["photos"].items():
-        digests = recorded.numpy()
-        classes[label] = order[listed.digests.searchsorted(digests, sorter=order).clip(max=len(order) - 1)]
-        if lost := int((listed.digests[classes[label]] != digests).sum()):
-            raise UserError(
-                f"{listed.root} lacks {lost} of the photos of {label} that the resumed run trains on: "
-                "restore them, or go on with --init and another --out."
-            )
-        if not clusters.is_unsorted(listed):  # else the classes are clusters
-            moved += int(np.isin(digests, listed.digests[listed.classes.get(label, [])], invert=True).sum())
-    if not classes:
-        raise UserError(f"The images in {dataset.root} are not the resumed run's: restore them, or use --init.")
-    files = listed.only(classes)
-    tree = dataset.concepts(files) if dataset.source.hierarchy else None
-    if tree and tree.children != Tree(dataset.known).restrict(classes).children:
-        raise UserError("--hierarchy differs from the resumed run's: leave it out, or use --init.")
-    then = training["listed"]  # None if the checkpoint did not record it
-    new = 0 if then is None else len(np.setdiff1d(listed.digests[listed.rows()], then.numpy()))
-    if new or moved:
-        print0(
-            f"{dataset.root} has changed, by {new} new photo(s) and {moved} moved to another class. This run trains on "
-            "its photos as they were; for the folder as it is, use --init with another --out."
-        )
-    return files
-
-
-def held_out_files(dataset: Dataset, for_score: bool = False) -> Files:
-    """No photo that the model has learned from is among these; nor, `for_score`, a near-duplicate of one."""
-    seen, split = dataset.seen, dataset.held_out_split
-    if isinstance(dataset, Toy):
-        return dataset.part(HELD_OUT)
-    if seen.incomplete and not len(seen.digests) and split == "train" and find_splits(dataset.root):
-        raise UserError(f"The model may have been trained on {dataset.root}: add the val folder beside its train.")
-    files = distinct(dataset, split)
-    rows = files.rows()
-    rows = rows[~np.isin(files.items[rows], files.items[np.isin(files.digests, seen.digests)])]
-    if for_score and len(rows):
-        rows = rows[files.digests[rows].argsort(kind="stable")]
-        copies = on_rank0(lambda: near_duplicates(files.thumbnails[rows], seen.thumbnails, of_each_other=True))
-        leave_out([files.path(row) for row in rows[copies]], "near-duplicate(s) of other photos from the score")
-        rows = rows[~copies]
-    if not len(rows):
-        raise UserError(f"The model was trained on every photo in {files.root}: held-out photos must be new ones.")
-    return files.keeping(rows)
-
-
-def some_rows(files: Files) -> np.ndarray:
-    return np.random.default_rng(0).permutation(files.rows())[:FIT_PHOTOS]
-
-
-def fit_statistics(frozen: Frozen, files: Files, cache: Cache) -> None:
-    features = Images(files, frozen, cache).features(some_rows(files))
-    frozen.fitted |= {"mean": features.mean(0), "deviation": features.std(0).clamp(min=1e-3)}
-
-
-def cluster(dataset: Dataset, files: Files, frozen: Frozen) -> Files:
-    """Give a folder that has no concepts a tree of its training photos' features."""
-    images = Images(dataset.trainable(files), frozen, dataset.cache)
-    tree, frozen.fitted["centres"] = on_rank0(lambda: clusters.propose_tree(images))
-    if len(tree.children) < 2:
-        raise UserError(f"The photos in {files.root} fall into too few clusters: add some of other kinds.")
-    dataset.known = tree.children
-    print0(f"The folders name no concepts, so the photos' features were clustered into {tree.outline()}")
-    return dataset.classified(files, frozen)
-
-
-def fit_autoencoder(frozen: Frozen, files: Files, cache: Cache) -> None:
-    """The toy's, or retrieval's PCA, on training images alone. Rank 0 does it, and all ranks get its weights."""
-    network = frozen.autoencoder
-    rows = some_rows(files)
-    features = Images(files, frozen, cache).features(rows) if frozen.retrieves else None
-
-    def fit() -> Weights:
-        network.fit(network.read(files[row] for row in rows).to(frozen.device) if features is None else features)
-        return {name: tensor.cpu() for name, tensor in network.state_dict().items()}
-
-    if frozen.retrieves:
-        network.load_state_dict(on_rank0(fit))
-    else:  # it takes minutes
-        network.load_state_dict(cache.remembered(f"fit-{hashed(network.fit_recipe(), files.keys[rows].tolist())}", fit))
-
-
-def load_data(
-    dataset: Dataset, frozen: Frozen, start: Checkpoint | None, make_batches: type[Batches]
-) -> tuple[Batches, Batches | None]:
-    """Split the images, and run the frozen networks on each once. Gives the training and the held-out batches."""
-    config, cache = frozen.config, dataset.cache
-    must_fit = not start and hasattr(frozen.autoencoder, "fit")
-    outputs = [] if must_fit and not frozen.retrieves else cache.outputs(frozen, latents=True)
-    dataset.read("train", outputs)  # one reading of each photo serves its digest, its features and its latent
-    resumed = start.get("training") if start else None
-    if resumed:
-        files = resumed_files(dataset, resumed)
-    else:
-        every = training_files(dataset)
-        if config.layers > 1 and not start:
-            fit_statistics(frozen, dataset.trainable(every, config.hold_out), cache)
-        frozen.fitted.pop("centres", None)  # those of an earlier run's photos
-        if dataset.lacks_concepts(every):
-            every = cluster(dataset, every, frozen)
-        files = dataset.trainable(every)
-        leave_out(sorted(set(every.classes) - set(files.classes)), "class(es) that are too small, or not in the tree")
-        dataset.known = dataset.known or dataset.concepts(files).children
-        files = dataset.trainable(files, config.hold_out)
-    if must_fit:
-        fit_autoencoder(frozen, files, cache)
-    images = Images(files, frozen, cache, latents=True)
-    if len(images.rows) < len(files.rows()):
-        raise UserError("This run trains on those files: run it again once they can be read, or without them.")
-    batches = make_batches(config, dataset.episodes(files, config.hold_out), images)
-
-    hold_out = config.hold_out if not start or dataset.seen.hold_out == config.hold_out else ""
-    dataset.seen = replace(dataset.seen.adding(files), hold_out=hold_out)
-    try:
-        dataset.read(dataset.held_out_split, outputs)
-        unseen = Images(dataset.classified(held_out_files(dataset), frozen), frozen, cache, latents=True)
-        print0(f"{len(images.rows)} images train and {len(unseen.rows)} are held out.")
-        return batches, make_batches(config, dataset.episodes(unseen.files, config.hold_out), unseen)
-    except UserError as error:
-        print0(f"This run has no validation set. {error}")
-        return batches, None

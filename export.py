@@ -3,48 +3,8 @@
 python export.py --ckpt runs/toy/ckpt.pt --out toy.pt
 """
 
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-
-import torch
-
-from model import setting
-from nanovicis.checkpoint import FORMAT, load_checkpoint
-from nanovicis.cli import from_flags, parse_flags, run_script
-from nanovicis.files import UserError, atomic_write
-from nanovicis.hardware import Compute
-from nanovicis.networks.frozen import ROLES, Frozen
-
-
-@dataclass(frozen=True)
-class Export:
-    ckpt: Path = setting(None, "a checkpoint of train.py")
-    out: Path = setting(None, "the file to write")
-    encoder: str = setting("", "a folder that has the checkpoint's encoder, which the copy then holds")
-    autoencoder: str = setting("", "the same for its autoencoder")
-
-
-def main() -> None:
-    flags = parse_flags(__doc__, Export)
-    export = from_flags(Export, flags)
-    if not export.out or export.out.exists() or export.out.suffix == ".safetensors":
-        raise UserError("Give --out the name of a .pt file that does not exist yet.")
-    checkpoint = load_checkpoint(export.ckpt, kind=None)
-    config = replace(checkpoint["config"], **{role: flags[role] for role in ROLES if role in flags})
-    frozen = Frozen(config, Compute(torch.device("cpu")), checkpoint).state_dict()
-    held = {role: "(in the checkpoint)" for role in ROLES if frozen[role]["layout"] and frozen[role]["weights"]}
-    checkpoint |= {
-        "format": FORMAT,
-        "config": asdict(replace(config, **held)),
-        "frozen": frozen,
-        "data": f"data/{checkpoint['dataset']}",
-        "tables": [Path(table).name if Path(table).is_absolute() else table for table in checkpoint["tables"]],
-        "seen": replace(checkpoint["seen"], thumbnails=0 * checkpoint["seen"].thumbnails).state_dict(),
-    }
-    with atomic_write(export.out) as file:
-        torch.save({key: x for key, x in checkpoint.items() if key not in ("training", "path")}, file)
-    print(f"Wrote {export.out} ({export.out.stat().st_size / 1e6:.1f} MB)")
-
+from nanovicis.cli import parse_flags, run_script
+from nanovicis.extras.export import Export, write_export
 
 if __name__ == "__main__":
-    run_script(main)
+    run_script(lambda: write_export(parse_flags(__doc__, Export)))

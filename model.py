@@ -39,6 +39,7 @@ class Sizes:
     latent_size: int = setting(32, "side of a latent", flag=False)
     set_width: int = setting(1024, "width of the set learner", least=1)
     set_depth: int = setting(24, "blocks of the set learner", least=1)
+    centre: bool = setting(False, "the set learner reads how far each token lies from its set's median")
     directions: int = setting(4, "directions that span a concept", least=1)
     direction_dim: int = setting(256, "length of a direction", least=1)
     orthogonal: bool = setting(False, "make a set's directions orthogonal, so that they cannot fall together")
@@ -147,6 +148,7 @@ class SetLearner(nn.Module):
     def __init__(self, sizes: Sizes):
         super().__init__()
         width = sizes.set_width
+        self.centre = sizes.centre
         self.embed: nn.Module = Adapter(sizes.feature_dim, sizes.adapter_width, width)
         spread = 1 if sizes.orthogonal else 0.02  # Gram-Schmidt needs vectors that differ from the start
         self.slots = nn.Parameter(spread * torch.randn(sizes.directions, width))  # one token a direction
@@ -155,6 +157,8 @@ class SetLearner(nn.Module):
 
     def forward(self, context: Tensor) -> Tensor:
         tokens = self.embed(context.flatten(1, 2))  # nothing marks an image's index, so order cannot matter
+        if self.centre:  # Departure: what most of a set agrees on is then near zero, whatever its value
+            tokens = (tokens - tokens.median(dim=1, keepdim=True).values).abs()
         x = self.blocks(torch.cat([self.slots.expand(len(tokens), -1, -1), tokens], dim=1))
         return self.out(x[:, : len(self.slots)])
 
@@ -250,31 +254,39 @@ def flow_sample(
     guidance: float,
     keep_brightness: bool = False,
     last_time: float = 1.0,
+    two_step: bool = False,
+    guide_until: float = 1.0,
 ) -> Tensor:
     """Euler steps, with classifier-free guidance: a scale of 1 is none.
 
-    No step starts after `last_time`, and the last one goes all the way to the data.
+    No step starts after `last_time`, and the last one goes all the way to the data. Guidance ends at `guide_until`.
+    Departure: `condition` may hold several for each noise, one batch after the other. Their guidance terms then add up
+    (Liu et al., 2022).
     """
-    x = noise
-    both = torch.cat([torch.zeros_like(condition), condition])
+    x, previous = noise, None
+    conditions = torch.cat([torch.zeros_like(condition[: len(x)]), condition])
     starts = [step for step in range(steps) if step / steps <= last_time]
     for step, end in zip(starts, [*starts[1:], steps], strict=True):
         now = step / steps
-        t = torch.full((len(both),), now, device=x.device)
-        v_uncond, v_cond = velocity(torch.cat([x, x]), t, both).chunk(2)
-        push = (guidance - 1) * (v_cond - v_uncond)
-        if keep_brightness:  # Departure: drop the part that would only scale the picture's light
-            above_black = x + (1 - now) * v_cond + 1  # the picture that this velocity leads to; black is -1
-            light = F.normalize(above_black.flatten(1), dim=1).view_as(x)
-            push = push - (push * light).sum((1, 2, 3), keepdim=True) * light
-        x = x + (v_cond + push) * (end - step) / steps
+        t = torch.full((len(conditions),), now, device=x.device)
+        v_uncond, v_cond, *others = velocity(torch.cat([x] * (len(t) // len(x))), t, conditions).split(len(x))
+        v_cond = v_cond + sum(other - v_uncond for other in others)
+        push = (guidance - 1) * (now < guide_until) * (v_cond - v_uncond)
+        if keep_brightness:  # Departure: the guidance term is projected off the predicted image, as in APG
+            image = x + (1 - now) * v_cond + 1  # measured from black, which is -1
+            image = F.normalize(image.flatten(1), dim=1).view_as(x)
+            push = push - (push * image).sum((1, 2, 3), keepdim=True) * image
+        v = slope = v_cond + push
+        if two_step and previous is not None:  # Departure: Adams-Bashforth's rule, at no further cost
+            slope = 1.5 * v - 0.5 * previous
+        x, previous = x + slope * (end - step) / steps, v
     return x
 
 
 def contrastive_loss(queries: Tensor, targets: Tensor, count: int, weight: float = 0.3) -> Tensor:
     """Departure: each projected query (B, P, D) must lie nearer to its own projected target than to the other pairs'.
 
-    The flow hardly asks for an attribute that changes few of a latent's numbers, such as a small thing's colour.
+    The flow loss gives little signal for attributes that cover few pixels, such as a small thing's colour.
     Distances are per direction, of which a set has `count`. Pairs of one value tie, so the loss stays above zero.
     """
     distances = (queries[:, :, None] - targets[:, None]).square().sum(-1) / count  # (B, P, P)
@@ -304,22 +316,27 @@ class VICIS(nn.Module):
             return gram_schmidt(vectors) if self.sizes.orthogonal else F.normalize(vectors, dim=-1)
 
     def instantiate(self, context: Tensor, query: Tensor) -> Tensor:
-        """Each query's value of its set's concept (B, P, D). A set's P pairs share one pass of the set learner."""
-        directions = self.directions(context)
+        """Each query's value of its set's concept (B, P, D)."""
+        return self.condition(self.directions(context), query)
+
+    def condition(self, directions: Tensor, query: Tensor) -> Tensor:
         with in_fp32(query):
             query = self.query_map(query.float())
             return project(query, directions)
 
+    def pair_conditions(self, directions: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+        """The queries' (B, P, D); and with --contrastive, in the same pass, their targets'."""
+        features = torch.cat([batch[name] for name in ("query", "target_feature") if name in batch], dim=1)
+        return self.condition(directions, features).split(batch["query"].shape[1], dim=1)
+
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The losses by name, of which "loss" is the flow's. Training minimises their sum, and logs each."""
-        features, pairs = batch["query"], batch["query"].shape[1]
-        if "target_feature" in batch:  # with --contrastive, the targets are projected along with the queries
-            features = torch.cat([features, batch["target_feature"]], dim=1)
-        projected = self.instantiate(batch["context"], features)
-        condition = projected[:, :pairs]
+        directions = self.directions(batch["context"])  # 1. the set names a concept; its P pairs share this pass
+        condition, *of_targets = self.pair_conditions(directions, batch)  # 2. the query picks a value of it (Eq. 1-2)
         kept = condition * batch["keep"][..., None]  # a few pairs drop it, for classifier-free guidance
         target, noise, t = (batch[name].flatten(0, 1) for name in ("target", "noise", "t"))  # each pair on its own
-        losses = {"loss": flow_loss(self.generator, target, noise, t, kept.flatten(0, 1))}
-        if "target_feature" in batch:
-            losses["contrastive"] = contrastive_loss(condition, projected[:, pairs:], self.sizes.directions)
+        losses = {"loss": flow_loss(self.generator, target, noise, t, kept.flatten(0, 1))}  # 3. the flow (Eq. 3)
+
+        if of_targets:  # Departure
+            losses["contrastive"] = contrastive_loss(condition, of_targets[0], self.sizes.directions)
         return losses

@@ -17,21 +17,26 @@ import torch.nn.functional as F
 from torch import nn
 
 from data import AttributeEpisodes, Batches, TreeEpisodes
-from eval import episode_scores, mean_scores, photo_scores
+from eval import episode_scores, photo_scores
 from model import VICIS, Block, contrastive_loss, flow_loss, flow_sample, project
+from nanovicis.datasets.attributes import Attributes
 from nanovicis.datasets.concept_tree import Tree, tasks
-from nanovicis.evaluation.report import verdict, with_intervals
+from nanovicis.evaluation.report import mean_scores, verdict, with_intervals
 from nanovicis.hardware import Compute
 from nanovicis.muon import Muon, orthogonalise
 from nanovicis.presets import PRESETS, Config
 from sample import Sampler
-from toy.judge import HELD_OUT, clean_pictures, judge, toy_table
+from toy.judge import HELD_OUT, VALUES, clean_pictures, judge
 from toy.make_shapes import LABELS
 from train import distinct_directions, make_optimizers, schedule
 
 SMALL = replace(PRESETS["tiny"], feature_dim=8, latent_size=16, width=32, depth=1, set_width=32, set_depth=1)
 CPU = Compute(torch.device("cpu"))
 TREE = Tree({"animal": ["dog", "cat", "eel"], "dog": ["pug", "husky"], "cat": ["lion", "lynx"], "car": ["van", "cab"]})
+
+
+def toy_table(queries):
+    return Attributes(VALUES, np.array(LABELS), np.flatnonzero(~HELD_OUT), queries)
 
 
 def blank(*shape):
@@ -140,6 +145,40 @@ def test_the_sampler_recovers_a_gaussian_from_its_exact_velocity(guidance):
     x = flow_sample(velocity, torch.randn(20_000, 1), torch.full((20_000, 1), 2.0), 200, guidance)
     assert x.mean() == pytest.approx(2 * guidance, abs=0.02)
     assert x.std() == pytest.approx(0.5, abs=0.02)
+
+
+def test_two_steps_are_nearer_the_true_path_than_twice_as_many_of_eulers():
+    def error(steps, two_step):  # dx/dt = x leads from 1 to e
+        x = flow_sample(lambda x, *_: x, torch.ones(1, 1), torch.ones(1, 1), steps, 1, two_step=two_step)
+        return abs(x.item() - math.e)
+
+    assert error(8, True) < error(16, False) < error(8, False)
+
+
+def test_the_guidance_terms_of_two_queries_add_up():
+    conditions = torch.tensor(
+        [[1.0, 0], [2, 0], [0, 10], [0, 20]]
+    )  # the first query's for two samples, then the second's
+    x = flow_sample(lambda _, __, condition: condition + 0.5, torch.zeros(2, 2), conditions, 1, 3)
+    assert x.tolist() == [[3.5, 30.5], [6.5, 60.5]]
+
+
+def test_a_centred_set_learner_ignores_the_order_and_what_the_whole_set_shares():
+    learner = woken(replace(SMALL, centre=True, adapter_width=0)).directions
+    context = torch.randn(2, 4, 1, 8)
+    torch.testing.assert_close(learner(context[:, [2, 0, 3, 1]] + torch.randn(8)), learner(context), atol=1e-4, rtol=0)
+    assert not torch.allclose(learner(2 * context), learner(context), atol=1e-2)
+
+
+def test_wrong_examples_replace_up_to_a_third_of_a_share_of_the_sets_and_nothing_else():
+    episodes, images = AttributeEpisodes(toy_table(np.arange(100))), SimpleNamespace(rows=np.array([-1]))
+    clean, noisy = (Batches(replace(SMALL, sets=200, max_set_size=7, outliers=x), episodes, images) for x in (0, 0.4))
+    for step in range(12):
+        counts = [episode.context.count(-1) for episode, _ in noisy.draw(step)]
+        size = noisy.set_size(step)
+        assert max(counts) == (size // 3 if size > 3 else 0)
+        assert np.mean(np.sign(counts)) == pytest.approx(0.4 * (size > 3), abs=0.1)
+    assert [(x[2:], seed) for x, seed in noisy.draw(0)] == [(x[2:], seed) for x, seed in clean.draw(0)]
 
 
 def test_guidance_that_keeps_the_brightness_changes_only_the_pattern():

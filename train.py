@@ -1,19 +1,18 @@
 """Train VICIS: one loop for every dataset, on one device or under torchrun.
 
 python train.py --dataset toy
-python train.py --dataset folder --data my_photos
+python train.py --dataset photos --data my_photos
 torchrun --nproc_per_node=8 train.py --dataset imagenet
 
 From Python, `train(dataset="toy", steps=300)` takes the same flags and returns a Sampler.
 """
 
 import random
-import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,41 +23,45 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from data import DATASETS, Batches, Dataset, Source, Table, Toy, load_data, micro_batches, open_dataset
-from eval import Scoring, evaluate, publish
+from data import Batches, Dataset, for_training, micro_batches, read, trainable
+from eval import Scoring, evaluate
 from model import VICIS, Batch
-from nanovicis.checkpoint import FORMAT, load_checkpoint, make_model
+from nanovicis.checkpoint import FORMAT, Checkpoint, make_model
 from nanovicis.cli import from_flags, parse_flags, run_script
-from nanovicis.datasets import clusters
+from nanovicis.datasets.attributes import as_children
 from nanovicis.datasets.concept_tree import Tree
-from nanovicis.datasets.feature_cache import Cache
+from nanovicis.datasets.feature_cache import Cache, Images
 from nanovicis.datasets.images import save_picture
+from nanovicis.datasets.sources import Source, open_source
 from nanovicis.distributed import RANK, WORLD_SIZE, all_gather, on_rank0, prefetch, print0, progress
-from nanovicis.evaluation.report import Report
-from nanovicis.evaluation.retrieval import Gallery
-from nanovicis.files import UserError, atomic_write, lock_folder, write_json
+from nanovicis.evaluation.report import Report, publish
+from nanovicis.files import UserError, atomic_write, write_json
+from nanovicis.fitting import fit_autoencoder, fit_statistics
 from nanovicis.hardware import Compute, pick_compute, should_compile, wrap_blocks
 from nanovicis.muon import Muon
 from nanovicis.naming import known_concepts
 from nanovicis.networks.frozen import Frozen
-from nanovicis.presets import PRESETS, Config, suitable_steps
+from nanovicis.presets import FOR_TABLES, PRESETS, RELEASED, Config, suitable_steps
 from nanovicis.run import (
+    Chores,
     Run,
     attempt,
+    beginning,
+    clear_outputs,
     frozen_networks,
+    insist,
+    open_run,
     refuse_a_full_disk,
-    rest_after,
+    refuse_divergence,
     resume,
     settings,
-    starting_point,
     stop_signals,
     training_compute,
 )
 from nanovicis.training_log import Log
-from sample import Sampler
-from toy.judge import check_autoencoder
+from sample import Prompt, Sampler
+from toy.judge import STEPS_FACTOR, check_autoencoder
 
-LOG_EVERY = 50
 COMMON_FLAGS = ["dataset", "data", "table", "attributes", "model", "out", "resume", "init", "steps", "seed", "device"]
 COMMON_FLAGS += ["micro_sets"]
 MEMORY_ADVICE = "add --resume with a lower --micro-sets or with --recompute, neither of which changes the result"
@@ -69,7 +72,8 @@ class Parts:
     """What an experiment may replace."""
 
     model: type = VICIS
-    datasets: Mapping[str, type[Dataset]] = field(default_factory=lambda: DATASETS)
+    read: Callable[..., Dataset] = read
+    episodes: Callable[..., Any] = Dataset.episodes
     batches: type[Batches] = Batches
     evaluate: Callable[..., Report] = evaluate
 
@@ -137,7 +141,8 @@ def train_step(ddp: Any, frozen: Frozen, optimizers: dict[str, Any], batch: Batc
 def validator(sampler: Sampler, held_out: Batches) -> Callable[[], dict[str, float]]:
     """Each check has the same episodes, noise and times, and costs as many FLOPs as one training step."""
     model, frozen = sampler.model, sampler.frozen
-    config = replace(held_out.config, seed=0, sets=max(WORLD_SIZE, held_out.config.sets // 2), feature_noise=0)
+    config = replace(held_out.config, seed=0, sets=max(WORLD_SIZE, held_out.config.sets // 2))
+    config = replace(config, feature_noise=0, outliers=0)
     source = replace(held_out, config=config)
     batches = [source[step] for step in range(3)]
     others = [source.wrong_contexts(step) for step in range(3)]
@@ -168,21 +173,14 @@ def distinct_directions(directions: Tensor) -> Tensor:
     return directions.shape[1] ** 2 / (directions @ directions.mT).square().sum((1, 2))
 
 
-def preview(sampler: Sampler, batches: Batches, samples: int, caveat: str, path: Path) -> None:
+def preview(sampler: Sampler, batches: Batches, samples: int, caveat: str, out: Path) -> None:
     """The same few episodes each time, as context | query | samples."""
     images, rows = batches.images, []
     for seed, (title, context, query) in enumerate(batches.episodes.showcase(random.Random(0), 4)):
-        tokens, features = images.tokens([context]), images.features([query])
-        latents = sampler.latents(tokens, features, samples, None, seed)
-        results = sampler.pictures(latents, [*context, query], sampler.pull(tokens, features, sampler.gallery))
+        prompt = Prompt(images.tokens([context]), images.features([query]), [[*context, query]])
+        results = list(sampler.stream([prompt], samples, seed=seed))
         rows.append((title + caveat, [images.files[row] for row in context], images.files[query], results))
-    save_picture(sampler.grid(rows), path, "run")
-
-
-def show_groups(dataset: Dataset, frozen: Frozen, folder: Path) -> None:
-    splits = [dataset.classified(files, frozen) for files in dataset.listings.values() if files]
-    clusters.write_groups(Tree(dataset.known), splits, folder)
-    print0(f"{folder} has a sheet of each group, a set from each in sets.txt, and each photo's group in photos.csv.")
+    save_picture(sampler.grid(rows), out / "samples.png", "run")
 
 
 # The run.
@@ -192,47 +190,73 @@ def train(*, parts: Parts | None = None, **flags: Any) -> Sampler:
     """It takes the flags of the command line, with _ for -."""
     if unknown := set(flags) - {one.name for one in (*fields(Source), *fields(Run), *fields(Config))}:
         raise TypeError(f"train() has no flag {min(unknown)}")
-    run, source = from_flags(Run, flags), from_flags(Source, flags)
+    run, parts = from_flags(Run, flags), parts or Parts()
     pick_compute(run)  # under torchrun, this calls init_process_group: from here on the ranks can talk
-    if not run.out:
-        dataset = source.dataset or (load_checkpoint(run.init, None)["dataset"] if run.init else "toy")
-        run = replace(run, out=Path("runs", dataset))
-    with ExitStack() as cleanup:
-        cleanup.callback(torch.set_num_threads, torch.get_num_threads())  # a notebook gets its own number back
-        on_rank0(lambda: cleanup.enter_context(lock_folder(run.out)))
-        return train_in_folder(run, source, flags, parts or Parts())
+    with open_run(run, flags.get("dataset", ""), parts.model.__name__) as (run, start):
+        return train_in_folder(run, start, flags, parts)
 
 
-def planned_steps(dataset: Dataset, config: Config, preset: str, resumes: bool) -> int:
-    """The preset's steps for this dataset. Counting its photos refuses a hopeless one before anything is cached."""
-    photos = len(dataset.seen.digests)
-    if not resumes:
-        usable = dataset.trainable(dataset.listed("train") or dataset.read("train"), config.hold_out)
-        photos = len(usable.rows())
-        if not dataset.lacks_concepts(usable) and isinstance(concepts := dataset.concepts(usable), Tree):
-            print0(concepts.outline())
-    return round(dataset.steps_factor * (PRESETS.get(preset, config).steps or suitable_steps(photos)))
+def prepare(run: Run, start: Checkpoint, flags: dict[str, Any], parts: Parts) -> tuple[str, Dataset, Images]:
+    """All that comes before the model. It gives the preset, the split dataset, and its images with their networks."""
+    resumed, cache = start.get("training", {}), Cache(run.cache)
 
+    # List the data. A hopeless run is refused here, before anything slow.
+    source, past = open_source(from_flags(Source, flags), start, cache, "resume" if resumed else "fine-tune")
+    dataset = on_rank0(lambda: parts.read(source, past))
+    needs_labels = False
+    if source.dataset in ("photos", "folder") and not resumed:
+        from nanovicis.extras import labels
 
-def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Parts) -> Sampler:
-    # The settings, and the device.
-    start = starting_point(run, parts.model.__name__)  # the checkpoint to resume or to fine-tune, if any
-    resumed = start.get("training", {}) if start else {}
-    dataset = open_dataset(source, Cache(run.cache), start, not resumed, parts.datasets)
-    preset = run.model or (start["preset"] if start else dataset.preset)
-    config = settings(flags, preset, isinstance(dataset, Table), start)
+        needs_labels = labels.lacks_concepts(dataset)
+    preset = run.model or start.get("preset") or {"toy": "toy", "imagenet": "L"}.get(source.dataset, "retrieval")
+    config = settings(flags, preset, defaults(preset, source.dataset, needs_labels), start)
     compute = training_compute(run, preset, config, resumed.get("precision", "auto"))
-    device = compute.device
+    usable = dataset if resumed or needs_labels else trainable(dataset, config.hold_out)
+    config = replace(config, steps=config.steps or suitable_steps(len(usable.train.rows())))
+    if isinstance(usable.concepts, Tree) and not (resumed or needs_labels):
+        print0(usable.concepts.outline())
 
-    # The data.
-    usual_steps = planned_steps(dataset, config, preset, bool(resumed))
-    if config.steps == 0 or (start is None and "steps" not in flags):
-        config = replace(config, steps=usual_steps)
-    if start is None and "fit_steps" not in flags:
-        config = replace(config, fit_steps=round(dataset.steps_factor * config.fit_steps))
+    # Load the frozen networks, and run them on each photo once. The toy's must first be fitted.
     frozen = frozen_networks(flags, config, compute, start)
-    config = frozen.config  # with the sizes that those networks state
-    batches, held_out = load_data(dataset, frozen, start, parts.batches)
+    must_fit = not start and hasattr(frozen.autoencoder, "fit")
+    outputs = [] if must_fit and not frozen.retrieves else cache.outputs(frozen, latents=True)
+    if needs_labels:
+        dataset = labels.with_labels(dataset, frozen, cache, outputs, run.out / "metadata.csv")
+    dataset = for_training(dataset, past, cache, outputs, config.hold_out)
+
+    # Fit what has to be, on the training images alone.
+    if config.layers > 1 and not start:
+        fit_statistics(frozen, dataset.train, cache)
+    if must_fit:
+        fit_autoencoder(frozen, dataset.train, cache)
+    images = Images(dataset.files, frozen, cache, latents=True)
+    if len(images.rows) < len(dataset.files.rows()):
+        raise UserError("This run trains on those files: run it again once they can be read, or without them.")
+    return preset, dataset, images
+
+
+def defaults(preset: str, dataset: str, needs_labels: bool = False) -> Config:
+    """The preset, as it suits a dataset."""
+    config = (PRESETS | FOR_TABLES if needs_labels or dataset == "table" else PRESETS).get(preset, RELEASED)
+    factor = STEPS_FACTOR if dataset == "toy" else 1
+    return replace(config, steps=round(factor * config.steps), fit_steps=round(factor * config.fit_steps))
+
+
+def train_in_folder(run: Run, start: Checkpoint, flags: dict[str, Any], parts: Parts) -> Sampler:
+    """`start` is the checkpoint to resume or to fine-tune, or else empty."""
+    preset, dataset, images = prepare(run, start, flags, parts)
+    frozen, config, device = images.frozen, images.frozen.config, images.frozen.device
+
+    # The batches.
+    def batches_of(files: Any) -> Batches:
+        return parts.batches(config, parts.episodes(dataset, files, config.hold_out), images.only(files))
+
+    batches, held_out = batches_of(dataset.train), None
+    print0(f"{len(batches.images.rows)} images train and {len(dataset.held_out.rows())} are held out.")
+    try:
+        held_out = batches_of(dataset.held_out) if dataset.held_out.classes else None
+    except UserError as error:
+        print0(f"This run has no validation set. {error}")
 
     # The model.
     torch.manual_seed(config.seed)
@@ -240,27 +264,27 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
     compiles = should_compile(run.compile, config.width, device)
     wrap_blocks([*model.modules(), *frozen.encoder.modules()], compiles, config.recompute)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if WORLD_SIZE > 1 else model
-    optimizers = make_optimizers(model, config, compute)
-    sampler = Sampler(model, frozen, dataset.cache)
+    optimizers = make_optimizers(model, config, frozen.compute)
+    sampler = Sampler(model, frozen, images.cache)
+    sampler = sampler.finding_in((held_out or batches).images)  # retrieval shows real photos
+    validate = validator(sampler, held_out) if held_out else dict
 
     # All that changes as it trains. Whatever is in `state` is saved, and restored by a resume.
     state = {"model": model, **optimizers}
     losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros(config.steps, device=device))  # of each step, by name
-    first_step = resume(start, state, losses, config.steps) if start and resumed else 0
+    resumed = start.get("training", {})
+    done = resume(start, state, losses, config.steps) if resumed else 0
+    steps = range(done, config.steps)
+    sampler.known = {} if steps else deepcopy(start.get("concepts", {}))
     on_rank0(lambda: refuse_a_full_disk(run.out, model))
+    on_rank0(lambda: clear_outputs(run.out, done, trains_on=bool(steps)))
     log = Log(run.out / "log.csv", resumed.get("log", []), model, frozen)
 
     # What a checkpoint holds.
-    root = dataset.root.resolve()
-    tables = [table.resolve() for table in dataset.source.table]
-    about = {"kind": parts.model.__name__, "preset": preset, "dataset": dataset.source.dataset, "data": str(root)}
-    began = {
-        "precision": compute.precision,
-        "init": resumed.get("init", str(run.init.resolve()) if run.init else ""),
-        "photos": batches.images.files.record(),  # the digests of those that train, by class
-        "listed": deepcopy(resumed.get("listed", torch.from_numpy(dataset.read("train").digests))),  # and of all
-    }
-    del start, resumed  # with them goes the map of the old file, which would hold on to its disk space
+    about = {"kind": parts.model.__name__, "preset": preset, **dataset.source.state_dict()}
+    began = beginning(run, resumed, None if dataset.is_toy else dataset.train, dataset.files)
+    del resumed
+    start.clear()  # with it goes the map of the old file, which would hold on to its disk space
 
     def save() -> None:
         checkpoint = about | {
@@ -268,8 +292,7 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
             "config": asdict(config),
             "weights": sampler.model.state_dict(),  # those that sample; shared with `state`, they are stored once
             "frozen": frozen.state_dict(),
-            "tables": [(path.relative_to(root) if path.is_relative_to(root) else path).as_posix() for path in tables],
-            "tree": dataset.known,
+            "tree": dataset.concepts.children if isinstance(dataset.concepts, Tree) else as_children(dataset.concepts),
             "concepts": sampler.known,
             "seen": dataset.seen.state_dict(),  # so that no photo that it has learned from is ever scored
         }
@@ -282,72 +305,51 @@ def train_in_folder(run: Run, source: Source, flags: dict[str, Any], parts: Part
             torch.save(checkpoint | {"training": training | began}, file)
 
     def draw() -> None:
-        preview(sampler, held_out or batches, run.preview, "" if held_out else " (trained on)", run.out / "samples.png")
+        if run.preview:
+            preview(sampler, held_out or batches, run.preview, "" if held_out else " (trained on)", run.out)
 
-    summary = about | {"precision": compute.precision, "settings": asdict(config)}
+    summary = about | {"precision": frozen.compute.precision, "settings": asdict(config)}
     on_rank0(lambda: write_json(run.out / "config.json", summary, "run"))
-    validate = validator(sampler, held_out) if held_out else lambda: {}
-    sampler.gallery = Gallery((held_out or batches).images) if frozen.retrieves else None
-    if isinstance(dataset, Toy) and config.autoencoder == "toy":
+    if dataset.is_toy and config.autoencoder == "toy":
         attempt(lambda: print0(check_autoencoder(frozen, run.out / "restored.png")), "restored.png")
-    if not first_step and clusters.has_groups(Tree(dataset.known)):
-        attempt(lambda: show_groups(dataset, frozen, run.out / "groups"), "folder of groups")
     print0(f"Training {sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters for {config.steps} steps.")
 
     # The loop.
-    steps = range(first_step, config.steps)
     workers = (4 if device.type == "cuda" else 0) if run.workers is None else run.workers
-    loader = log.timed(prefetch(batches.__getitem__, steps, workers, ahead=workers))  # it counts FLOPs on one set
-    next_save = next_preview = time.monotonic() + 1
-    with stop_signals() as stop, progress(steps, "training", initial=first_step, total=config.steps) as bar:
+    loader = log.timed(prefetch(batches.__getitem__, steps, workers, ahead=workers))
+    with stop_signals() as stop, progress(steps, "training", initial=done, total=config.steps) as bar:
+        chores = Chores(config.steps, run.save_every, stop)
         for step, batch in zip(bar, loader, strict=True):
             for name, loss in train_step(ddp, frozen, optimizers, batch, step).items():
                 losses[name][step] = loss  # it stays on the device, so the next step need not wait for it
             done = step + 1
-            is_last = done == config.steps
-
-            # Rank 0's clock decides. Asking the other ranks stalls a GPU, so they are asked at every fifth step.
-            must_stop = save_now = preview_now = False
-            if WORLD_SIZE == 1 or done % 5 == 0:
-                answers = all_gather((stop.is_set(), time.monotonic() > next_save, time.monotonic() > next_preview))
-                must_stop = any(answer[0] for answer in answers)
-                _, save_now, preview_now = answers[0]
-            if run.save_every:
-                save_now = preview_now = done % run.save_every == 0
-            log_now = done % LOG_EVERY == 0 or is_last
-
-            if log_now or save_now or must_stop:
-                numbers = [*losses.values(), *model.parameters()]
-                if not nn.utils.get_total_norm(numbers, torch.inf) < 1e12:
-                    raise UserError(
-                        f"Training is not finite by step {done}: lower --lr and --muon-lr, or check an edit."
-                    )
-            if log_now:
-                means = {name: x[step // LOG_EVERY * LOG_EVERY : done].mean().item() for name, x in losses.items()}
-                gist = log.add(done, **means, lr=optimizers["adam"].param_groups[0]["lr"], **validate())
+            if due := chores.due(done):
+                refuse_divergence([*losses.values(), *model.parameters()], done)
+            if "log" in due:
+                gist = log.add(done, losses, lr=optimizers["adam"].param_groups[0]["lr"], **validate())
                 bar.set_postfix_str(gist, refresh=False)
-            if (is_last or must_stop) and not attempt(save, "checkpoint"):
-                time.sleep(2)  # one more try: a virus scanner may have had the old file open
-                on_rank0(save)
-            if save_now and not (is_last or must_stop):
-                next_save = rest_after(lambda: attempt(save, "checkpoint"), 50)  # so saving takes 2% of the time
-            if must_stop and not is_last:
+            if "stop" in due:
+                insist(save)
                 print0(f"Stopped and saved {run.out / 'ckpt.pt'} at step {done}: add --resume to go on.")
                 raise KeyboardInterrupt
-            if run.preview and (preview_now or is_last):
-                next_preview = rest_after(lambda: attempt(draw, "samples.png"), 100)
-    if isinstance(model, VICIS) and hasattr(batches.episodes, "title"):
-        sampler.known = known_concepts(sampler, batches, held_out)
-        if steps:
-            attempt(save, "checkpoint, with which samples would name their concept")
-    print0(f"Saved {run.out / 'ckpt.pt'}." if steps else "It had already finished: raise --steps.")
+            if "save" in due:
+                chores.do("save", save)
+            if "preview" in due:
+                chores.do("preview", draw)
 
+        # The end: record the concepts by which a set is named, save, draw, and score.
+        must_name = not sampler.known and isinstance(model, VICIS) and hasattr(batches.episodes, "title")
+        if must_name:
+            sampler.known = known_concepts(sampler, batches, held_out)
+        if steps or must_name:
+            insist(save)
+            print0(f"Saved {run.out / 'ckpt.pt'}.")
+    chores.do("preview", draw)
     if config.final_score and held_out:
+        usual = defaults(preset, dataset.source.dataset).steps or suitable_steps(len(batches.images.rows))
         try:
-            scoring = Scoring(effort=min(1, config.steps / usual_steps))
-            publish(
-                parts.evaluate(sampler, dataset, scoring), run.out / "scores.json", briefly=isinstance(dataset, Toy)
-            )
+            report = parts.evaluate(sampler, dataset, Scoring(effort=min(1, config.steps / usual)))
+            publish(report, run.out / "scores.json", briefly=dataset.is_toy)
         except UserError as error:
             print0(f"The model is saved, but has no score. {error}")
     return sampler

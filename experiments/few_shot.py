@@ -1,5 +1,8 @@
 """App. G: 5-way 1-shot classification in the space that five unlabelled pictures name, against their PCA.
 
+Five pictures have four principal components. So a model of more directions is cut to four, and also set whole against
+the PCA of enough further pictures.
+
 python experiments/few_shot.py --ckpt runs/retrieval/ckpt.pt --classes data/cub
 python experiments/few_shot.py --ckpt runs/toy/ckpt.pt
 """
@@ -36,7 +39,7 @@ class Options(StudyOptions):
 def main(options: Options) -> None:
     study = Study(options, "few_shot.json", options.classes)
     scores = defaultdict(list)
-    rng, images = study.rng, study.images
+    rng, images, count = study.rng, study.images, study.sampler.config.directions
     generator = torch.Generator().manual_seed(options.seed)
     if options.classes:
         groups = study.large_classes(QUERIES + 6)
@@ -45,20 +48,24 @@ def main(options: Options) -> None:
 
     for _ in range(options.episodes):
         if options.classes:
-            context = rng.sample(images.rows.tolist(), 5)
-        else:
+            varied = rng.sample(images.rows.tolist(), max(5, count + 1))
+            context = varied[:5]
+        else:  # a toy set agrees on its concept, and PCA needs one that varies over it
             concept = rng.choice([name for name, values in study.values.items() if len(values) >= WAYS])
             context = study.context(concept)
-            groups = list(study.values[concept].values())
-        unseen = ([row for row in group if row not in context] for group in rng.sample(groups, WAYS))
+            groups = rng.sample(list(study.values[concept].values()), len(study.values[concept]))
+            varied = [rng.choice(groups[i % len(groups)]) for i in range(max(5, count + 1))]
+        unseen = ([row for row in group if row not in context + varied] for group in rng.sample(groups, WAYS))
         picked = [rng.sample(rows, 1 + QUERIES) for rows in unseen]
         features = images.features(picked)
         directions = study.directions(context)
         at_random = torch.linalg.qr(torch.randn(features.shape[-1], len(directions), generator=generator)).Q
         spaces = {
             "VICIS": study.embed(picked) @ directions.T,
+            "PCA, as many components": features @ principal_axes(images.features(varied), count).T,
+            "VICIS, 4 directions": study.embed(picked) @ directions[:4].T,
+            "PCA of five, 4 components": features @ principal_axes(images.features(varied[:5]), 4).T,
             f"{len(directions)} random directions of the feature": features @ at_random,
-            "PCA of the context, 4 components": features @ principal_axes(images.features(context), 4).T,
             "the whole feature": features,
         }
         for name, points in spaces.items():

@@ -56,10 +56,10 @@ def main(options: Options) -> None:
     ratios: dict[str, dict[int, list[float]]] = {name: defaultdict(list) for name in ("VICIS", "PCA", "LDA")}
     embedded = torch.zeros(len(study.images.files), study.sampler.config.direction_dim)
     embedded[study.images.rows] = study.embed(study.images.rows)
-    count = study.sampler.config.directions
+    count = min(4, study.sampler.config.directions)  # the paper's number, and all that five pictures give PCA
     concepts = [name for name, values in study.values.items() if sum(len(rows) > 2 for rows in values.values()) > 1]
     if not concepts:
-        raise UserError(f"{study.dataset.root} holds too few held-out photos: give each class three or more.")
+        raise UserError(f"{study.dataset.source.data} holds too few held-out photos: give each class three or more.")
     for concept in rng.choices(concepts, k=options.episodes):
         groups = list(study.values[concept].values())
         labels = torch.full((len(embedded),), -1)
@@ -78,7 +78,9 @@ def main(options: Options) -> None:
                 "LDA": discriminant_axes(embedded[shown], labels[shown], count),
             }
             if size in OUR_SIZES:
-                axes["VICIS"] = study.directions(study.context(concept, size) if study.table else shown)
+                axes["VICIS"] = study.directions(study.context(concept, size) if study.table else shown)[
+                    : len(axes["PCA"])
+                ]
             for name, directions in axes.items():
                 ratios[name][size].append(trace_ratio(embedded[scored] @ directions.T, labels[scored]))
 

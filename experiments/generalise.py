@@ -14,10 +14,10 @@ from PIL import Image, ImageDraw, ImageFilter
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from experiments.study import Study, StudyOptions, run
 from model import setting
-from nanovicis.datasets.concept_tree import Tree, imagenet_classes, place
+from nanovicis.datasets.concept_tree import Tree, imagenet_classes
 from nanovicis.datasets.folders import walk
 from nanovicis.datasets.images import Picture, open_image
-from nanovicis.evaluation.retrieval import copies
+from nanovicis.extras.hierarchies import place
 from nanovicis.files import UserError
 
 Row = tuple[str, Sequence[Picture], Picture]  # a title, a context and a query
@@ -109,11 +109,9 @@ def main(options: Options) -> None:
         rows.append((title, context, query, sampler.generate(context, query, seed=options.seed)))
         if not sampler.gallery:
             continue
-        tokens, feature = sampler.tokens(context), sampler.features([query])
-        latents = sampler.latents(tokens, feature, 100, None, options.seed)
-        pull = sampler.pull(tokens, feature, sampler.gallery)
-        found = sampler.gallery.nearest(latents, [copies(study.images, [*context, query])] * 100, costs=pull)
-        counts = Counter(words.get(label, label) for label in study.images.files.labels()[found])
+        scorer = sampler.finding_in(study.images, is_varied=False)
+        [found] = scorer.results([scorer.prompt(context, query)], 100, seed=options.seed)
+        counts = Counter(words.get(label, label) for label in study.images.files.labels()[found.numpy()])
         commonest = ", ".join(f"{name} {n}" for name, n in counts.most_common(6))
         print(f"{title}: 100 retrieved photos of {len(counts)} classes: {commonest}")
     study.finish(None, sampler.grid(rows))

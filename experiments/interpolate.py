@@ -17,7 +17,7 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from experiments.study import Study, StudyOptions, averaged, run
 from model import project, setting
-from nanovicis.datasets.images import sheet
+from nanovicis.datasets.images import sheet, to_pil
 from nanovicis.evaluation.report import Report, entropy, mean
 from nanovicis.files import UserError
 from toy.judge import judge
@@ -62,7 +62,10 @@ def main(options: Options) -> None:
     columns = []
     for stop, condition in enumerate(walk(start, end, STOPS).to(sampler.frozen.device)):
         latents = sampler.flow(condition.repeat(samples, 1), noises[stop], None)
-        columns.append(sampler.pictures(latents[:6]))
+        if gallery := sampler.gallery:  # there is no query to pull towards
+            columns.append(gallery.pictures(gallery.choose(gallery.by_latent.similarities(latents, [[]] * samples))))
+        else:
+            columns.append(to_pil(sampler.frozen.decode(latents[:6])))
         if study.is_toy:
             found = judge(sampler.frozen.decode(latents))
             values = found[:, list(ATTRIBUTES).index(concept)]

@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from data import Photos
-from eval import Scoring, TreeBenchmark, Trial, answer, held_out_images, make_judge, open_model, publish, tree_rows
+from eval import Scoring, TreeBenchmark, Trial, collect, held_out_images, make_judge, open_model, photo_scores
 from experiments.study import run, subcommand
 from model import setting
-from nanovicis.datasets.folders import entries
-from nanovicis.datasets.images import open_image, read_images, save_picture
+from nanovicis.datasets.concept_tree import Tree
+from nanovicis.datasets.images import SUFFIXES, open_image, read_images, save_picture, to_pil
 from nanovicis.distributed import progress
-from nanovicis.evaluation.report import Report
+from nanovicis.evaluation.report import Report, publish, tree_rows
 from nanovicis.files import UserError, file_errors, refuse_overwriting, write_output
+from sample import Prompt
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Options(Scoring):
 def main(step: str, options: Options) -> None:
     refuse_overwriting(options.json, "score")
     sampler, dataset = open_model(vars(options))
-    if not isinstance(dataset, Photos):
+    if not isinstance(dataset.concepts, Tree):
         raise UserError(f"{options.ckpt} is not scored on a tree: pass --ckpt with one that was trained on photos.")
     images = held_out_images(sampler, dataset)
     benchmark = TreeBenchmark(dataset, images, options)
@@ -42,7 +42,7 @@ def main(step: str, options: Options) -> None:
     ids = {trial.seed: f"{i:06}" for i, trial in enumerate(trials)}
     listing = [
         {"id": ids[seed], "concept": concept, "class": leaf, "context": context, "query": query}
-        for (concept, leaf), context, query, seed in trials
+        for (concept, leaf), context, query, seed, _ in trials
     ]
     contents = json.dumps(listing, indent=1).encode()
     manifest, outputs = options.folder / "manifest.json", options.folder / "outputs"
@@ -58,16 +58,15 @@ def main(step: str, options: Options) -> None:
     with file_errors("read", manifest):
         if manifest.read_bytes() != contents:
             raise UserError(f"{manifest} lists other episodes: give the flags of its export, or another --folder.")
-    written = {Path(entry).stem: Path(entry) for entry in entries(outputs) if entry.is_file()}
+    written = {path.stem: path for path in sorted(outputs.glob("[0-9]*")) if path.suffix.lower() in SUFFIXES}
 
     def generate(some: list[Trial]) -> list[list[str]]:
         """With the chunks, the noise and the guidance of eval.py. It labels nothing."""
         tokens = benchmark.context.tokens([trial.context for trial in some])
         features = benchmark.queries.features([trial.query for trial in some])
         guidance = sampler.config.eval_guidance if options.guidance is None else options.guidance
-        latents = sampler.latents(tokens, features, 1, guidance, some[0].seed)
-        pictures = sampler.pictures(latents, pull=sampler.pull(tokens, features, sampler.gallery))
-        for trial, picture in zip(some, pictures, strict=True):
+        [pictures] = sampler.results([Prompt(tokens, features)], 1, guidance, some[0].seed)
+        for trial, picture in zip(some, to_pil(pictures), strict=True):
             save_picture(picture, outputs / f"{ids[trial.seed]}.png")
         return [[""]] * len(some)
 
@@ -81,10 +80,11 @@ def main(step: str, options: Options) -> None:
     elif step == "answer":
         if written or sampler.frozen.retrieves:
             raise UserError(f"`answer` needs {outputs} empty, and a checkpoint that draws, such as preset `tiny`.")
-        answer(benchmark, trials, generate, "answering")
+        collect(benchmark, trials, generate, "answering")
     else:
         judge = make_judge(dataset, images, options)
-        rows = tree_rows(str(outputs), benchmark.tree, answer(benchmark, trials, classify, "scoring"))
+        results = collect(benchmark, trials, classify, "scoring")
+        rows = tree_rows(str(outputs), benchmark.tree, partial(photo_scores, benchmark.tree), results)
         missing = len(set(ids.values()) - set(written))
         notes = [f"{missing} of {len(trials)} outputs are missing and count as wrong.", *dataset.seen.doubts()]
         title = f"{benchmark.title}, sets of {options.set_size}; judge: {judge.name}"

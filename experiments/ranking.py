@@ -81,7 +81,7 @@ def main(options: Options) -> None:
         for concept in study.values if study.table else study.tree.roots:
             groups = list(study.values[concept].values())
             if max(map(len, groups)) < 3:
-                raise UserError(f"{study.dataset.root} holds too few held-out photos: give each class three or more.")
+                raise UserError(f"{study.images.files.root} holds out too few photos: give each class three or more.")
             contexts = [study.context(concept) for _ in range(options.episodes)]
             report.rows |= precisions(concept, study, groups, contexts)
     study.finish(report)

@@ -4,7 +4,7 @@ python experiments/reproduce.py    # all that the toy can show
 python experiments/reproduce.py --fashion data/fashion --imagenet DIR --sketches DIR --unseen DIR --cub DIR
 python experiments/reproduce.py --ckpt CompVis/set-learner --imagenet DIR --hierarchy extended_v1.json --judge large
 
-Run again, it goes on where it stopped. Other flags or other presets give an experiment a new folder.
+Run again, it goes on where it stopped. Other flags, presets or files give an experiment a new folder.
 """
 
 import json
@@ -25,7 +25,7 @@ import nanovicis  # noqa: F401  (it tunes torch's threads)
 from experiments.study import run
 from model import setting
 from nanovicis.cli import flag
-from nanovicis.datasets.feature_cache import hashed
+from nanovicis.datasets.feature_cache import hashed, stamp
 from nanovicis.evaluation.report import Scores, cell
 from nanovicis.files import UserError, write_output
 from nanovicis.hardware import Hardware
@@ -35,7 +35,8 @@ INTRODUCTION = """# The paper's claims, in small
 
 `experiments/reproduce.py` wrote this page at seed {seed}{quick}.
 A small model's figures cannot be set beside the paper's, but its claims can be tried on one. A claim holds if our
-figure beats the control by more than their joint 95% interval, which is over episodes and not over seeds."""
+figure beats the control by more than their joint 95% interval, which is over episodes and not over seeds;
+if it says "as" or "at least", a tie will do. Within that interval, any other is not shown."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ class Job:
         words: list[Any] = [word.checkpoint if isinstance(word, Job) else word for word in self.words]
         if lacking := [word for word in words if isinstance(word, Lacking)]:
             return lacking[0]
-        folder = self.out / f"{self.name}-{hashed(PRESETS, *map(str, words))[:6]}"
+        files = [stamp(str(word)) for word in self.words if isinstance(word, Path) and word.is_file()]  # as --ckpt's
+        folder = self.out / f"{self.name}-{hashed(PRESETS, *map(str, words), *files)[:6]}"
         if self.trains:
             words += ["--resume", "--out", folder]
         elif "eval" in words or "eval.py" in words:
@@ -114,21 +116,24 @@ class Score(NamedTuple):
     job: Job
     key: str
     row: str = ""  # by default the first
+    share: float = 1.0  # of that number
 
     def read(self) -> Scores:
         rows = self.job.rows()
         scores = rows.get(self.row or next(iter(rows)), {})
         if self.key not in scores:
             raise Lacking(f"needs data that give `{self.row or self.key}` a figure")
-        return scores
+        return {key: self.share * x for key, x in scores.items()}
 
 
-def verdict(ours: Scores, key: str, control: Scores, control_key: str) -> str:
-    """Each claim is that a figure lies above its control."""
+def verdict(ours: Scores, key: str, control: Scores, control_key: str, tie_holds: bool = False) -> str:
+    """Each claim is that a figure lies above its control; or, if a `tie_holds`, not below it."""
     if f"{key}_ci" not in ours:
         return "too few episodes to tell"
     lead, margin = ours[key] - control[control_key], math.hypot(ours[f"{key}_ci"], control.get(f"{control_key}_ci", 0))
-    return "holds" if lead > margin else "**fails**" if lead < -margin else "**not shown**: too close"
+    if lead < -margin:
+        return "**fails**"
+    return "holds" if lead > margin or tie_holds else "**not shown**"
 
 
 class Page:
@@ -157,11 +162,14 @@ class Page:
     def add(self, *cells: object) -> None:
         self.lines.append(f"| {' | '.join(str(x).replace('|', '&#124;') for x in cells)} |")
 
-    def claim(self, place: str, text: str, theirs: str, ours: Score, name: str, control: Score) -> None:
+    def claim(
+        self, place: str, text: str, theirs: str, ours: Score, name: str, control: Score, tie: bool = False
+    ) -> None:
         try:
             mine, other = ours.read(), control.read()
             against = f"{name}: {cell(other, control.key)}"
-            self.add(place, text, theirs, cell(mine, ours.key), against, verdict(mine, ours.key, other, control.key))
+            outcome = verdict(mine, ours.key, other, control.key, tie)
+            self.add(place, text, theirs, cell(mine, ours.key), against, outcome)
         except Lacking as lacking:
             try:
                 self.add(place, text, theirs, cell(ours.read(), ours.key), "", lacking)
@@ -174,34 +182,29 @@ class Page:
         except Lacking as lacking:
             return self.add(place, text, "a picture", "", "", lacking)
         write_output(self.options.out / (name := f"{job.name}.png"), source.read_bytes(), "figure")
-        self.add(place, text, "a picture", f"`{name}`", "", "see below" if may_be_shared else "for your own eyes")
         if may_be_shared:
-            self.pictures += [f"{place}. {text}.", "", f"![{text}]({name})", ""]
+            self.pictures += [f"{place}. {text}.", "", f"![{place}]({name})", ""]
+        else:
+            self.add(place, text, "a picture", f"`{name}`", "", "not shared")
 
 
-def robustness(page: Page, name: str, score: list[Any], clean: Job, key: str) -> Job:
-    """Tab. 2 and 3. It returns the noisiest score."""
-    two, three, seven = (page.job(f"{name}-sets-of-{n}", *score, "--set-size", n) for n in (2, 3, 7))
-    noisy, noisier = (page.job(f"{name}-noise-{n}", *score, "--noise", n) for n in (1, 2))
-    wrong = "wrong context" if key == "per_concept" else "one concept, wrong context"
-    for place, text, theirs, ours, label, control in [
-        ("Tab. 2", "Sets of 3 beat sets of 2", "45.26 against 44.74", three, "sets of 2", two),
-        ("Tab. 2", "Sets of 7 beat sets of 2", "46.56 against 44.74", seven, "sets of 2", two),
-        ("Tab. 3", "A clean set beats one with a random image", "46.34 against 37.62", clean, "1 of 5 random", noisy),
-    ]:
-        page.claim(place, text, theirs, Score(ours, key), label, Score(control, key))
-    text = "A set with 2 of 5 random is still used"
-    page.claim("Tab. 3", text, "26.01", Score(noisier, key), "wrong context", Score(noisier, key, wrong))
-    return noisier
+def robustness(page: Page, name: str, score: list[Any], clean: Job, keys: list[str]) -> Job:
+    """Tab. 2 and 3. The `keys` are an accuracy, and two figures that grow with the set. It gives the noisiest score."""
+    two, seven = (page.job(f"{name}-sets-of-{n}", *score, "--set-size", n) for n in (2, 7))
+    for key, theirs in zip(keys[1:], ["54.74 against 48.92", "0.824 against 0.719"], strict=True):
+        text = f"Sets of 7 beat sets of 2: {key.replace('_', ' ')}"
+        page.claim("Tab. 2", text, theirs, Score(seven, key), "sets of 2", Score(two, key))
+    for count, theirs in (1, 37.62), (2, 26.01):  # of a clean 46.34
+        noisy, share = page.job(f"{name}-noise-{count}", *score, "--noise", count), theirs / 46.34
+        text, control = f"With {count} of 5 random it falls as gracefully", Score(clean, keys[0], share=share)
+        page.claim("Tab. 3", text, f"to {share:.0%}", Score(noisy, keys[0]), f"{share:.0%} of clean", control, tie=True)
+    return noisy
 
 
 def fisher(page: Page, job: Job) -> None:
-    for text, name, size in (
-        ("Separates values better than PCA", "PCA", 5),
-        ("Is no worse than LDA on ten times the images; a tie would do", "LDA", 50),
-    ):
-        control = Score(job, name, f"sets of {size}")
-        page.claim("Fig. 9", text, "a plot", Score(job, "VICIS", "sets of 5"), f"{name} of {size}", control)
+    ours, pca, lda = Score(job, "VICIS", "sets of 5"), Score(job, "PCA", "sets of 5"), Score(job, "LDA", "sets of 50")
+    page.claim("Fig. 9", "Four directions separate values better than PCA's", "a plot", ours, "PCA", pca)
+    page.claim("Fig. 9", "And as well as LDA's on ten times the images", "a plot", ours, "LDA", lda, tie=True)
 
 
 def on_the_toy(page: Page) -> None:
@@ -225,7 +228,7 @@ def on_the_toy(page: Page) -> None:
     page.claim(
         "Tab. 1, App. I", "It beats Visual Prompting", "on photos", Score(toy, "accuracy"), "prompting", prompted
     )
-    robustness(page, "toy", ["eval.py", "--ckpt", toy, *few], toy, "accuracy")
+    robustness(page, "toy", ["eval.py", "--ckpt", toy, *few], toy, ["accuracy", "accuracy", "entropy"])
 
     def study(name: str, *flags: Any) -> Job:
         return page.job(name, f"experiments/{name}.py", "--ckpt", toy, *flags)
@@ -249,8 +252,11 @@ def on_the_toy(page: Page) -> None:
 
 
 def one_shot(page: Page, job: Job, theirs: str) -> None:
-    pca = Score(job, "accuracy", "PCA of the context, 4 components")
-    page.claim("App. G", "Its space beats PCA at 5-way 1-shot", theirs, Score(job, "accuracy"), "PCA", pca)
+    for text, ours, pca in (
+        ("Four directions beat PCA's at 5-way 1-shot", "VICIS, 4 directions", "PCA of five, 4 components"),
+        ("So do all, against PCA of enough pictures", "VICIS", "PCA, as many components"),
+    ):
+        page.claim("App. G", text, theirs, Score(job, "accuracy", ours), "PCA", Score(job, "accuracy", pca))
 
 
 def accurate_and_diverse(page: Page, job: Job) -> None:
@@ -276,6 +282,7 @@ def on_imagenet(page: Page) -> None:
         "The model is that of `--ckpt`."
         if ckpt
         else "Preset `retrieval` finds real photos, which is far easier than drawing."
+        " Against Visual Prompting it has `--pull 0`."
     )
     page.section(
         "ImageNet's classes", f"{text} Accuracy is per concept. ImageNet's terms forbid passing its pictures on."
@@ -298,14 +305,16 @@ def on_imagenet(page: Page) -> None:
         ("sets of unseen classes", "39.63 against 29.07", ["--context-data", page.data("unseen")]),
     ]:
         folder = name.replace(" ", "-")
-        ours = page.job(folder, "eval.py", *model, *flags, *sources)
+        ours = page.job(f"{folder}-unpulled", "eval.py", *model, *flags, *sources, "--pull", 0)  # prompting has none
         prompted = page.job(f"{folder}-prompted", script, "eval", *baseline, *flags, *sources, "--set-size", 4)
         rows = [(f"It beats Visual Prompting on {name}", theirs, "per_concept")]
         rows += [] if sources else [("It is more diverse than Visual Prompting", "0.81 against 0.70", "diversity")]
         for text, figures, key in rows:
             page.claim("Tab. 1", text, figures, Score(ours, key), "prompting", Score(prompted, key))
 
-    noisier = robustness(page, "photos", ["eval.py", *model, *flags], clean, "per_concept")
+    noisier = robustness(
+        page, "photos", ["eval.py", *model, *flags], clean, ["per_concept", "per_instantiation", "diversity"]
+    )
     groups = [] if isinstance(clean.outcome, Lacking) else [row for row in clean.rows() if row.startswith(" ")]
     for group in groups or [""]:
         before, after = (Score(job, "per_instantiation", group) for job in (clean, noisier))

@@ -13,17 +13,19 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from data import AttributeEpisodes, Source, Toy, TreeEpisodes
-from eval import held_out_images, open_model, publish
+from data import TreeEpisodes
+from eval import held_out_images, open_model
 from model import setting
 from nanovicis.checkpoint import load_checkpoint
 from nanovicis.cli import from_flags, parse_flags, run_script
 from nanovicis.datasets.attributes import Attributes
+from nanovicis.datasets.concept_tree import Tree
 from nanovicis.datasets.feature_cache import Images
-from nanovicis.datasets.folders import list_split
+from nanovicis.datasets.folders import list_classes
 from nanovicis.datasets.images import Picture, save_picture
-from nanovicis.evaluation.report import Report, Scores
-from nanovicis.evaluation.retrieval import Gallery
+from nanovicis.datasets.listing import Files
+from nanovicis.datasets.sources import Source
+from nanovicis.evaluation.report import Report, Scores, publish
 from nanovicis.files import UserError, refuse_overwriting, write_output
 from sample import Inference, Sampler
 
@@ -64,29 +66,30 @@ class Study:
         self.rng = random.Random(options.seed)
         if classes:
             self.sampler = Sampler.of(load_checkpoint(options.ckpt), options)
-            if not (files := list_split(classes, "val", nested=False) or list_split(classes, "train", nested=False)):
-                raise UserError(f"{classes} has no train or val folder: give the folder of the split to use.")
+            files = Files(classes, list_classes(classes, nested=False))
+            files = files.of_classes(filter(None, files.classes))
+            files = files.of_split("val" if files.of_split("val").classes else "train")
+            if not files.classes:
+                raise UserError(f"{classes} has no class folders: give a folder of those.")
             self.images = Images(files, self.sampler.frozen, self.sampler.cache)
             return
 
         self.sampler, self.dataset = open_model(vars(options))
         self.images = held_out_images(self.sampler, self.dataset)
-        if self.sampler.frozen.retrieves:
-            self.sampler.gallery = Gallery(self.images)
-        self.is_toy = isinstance(self.dataset, Toy)
+        self.sampler = self.sampler.finding_in(self.images)
+        self.is_toy = self.dataset.is_toy
         self.values: dict[str, dict[str, list[int]]] = {}
-        concepts = self.dataset.concepts(self.images.files)
-        if isinstance(concepts, Attributes):
-            self.table = concepts
-            self.episodes: Any = AttributeEpisodes(concepts)
+        self.episodes: Any = self.dataset.episodes(self.images.files)
+        if not isinstance(self.dataset.concepts, Tree):
+            self.table = concepts = self.episodes.table
             for i, (attribute, names) in enumerate(concepts.values.items()):
                 if (i,) in concepts.concepts:
                     groups = concepts.by_value((i,), concepts.queries)
                     self.values[attribute] = {names[value]: rows for (value,), rows in groups.items()}
         else:
-            self.tree = concepts
-            self.episodes = TreeEpisodes(concepts, self.images.classes, spare=0)
-            for concept, children in concepts.children.items():
+            self.tree = self.episodes.tree
+            self.episodes = TreeEpisodes(self.tree, self.images.classes, spare=0)
+            for concept, children in self.tree.children.items():
                 self.values[concept] = {child: self.below(child) for child in children}
 
     def below(self, node: str) -> list[int]:

@@ -6,11 +6,12 @@ python experiments/transformations.py --dataset folder --data my_edits --model t
 It takes the flags of train.py. docs/experiments.md shows the folder layouts.
 """
 
+import hashlib
+import json
 import random
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,24 +22,27 @@ from PIL import Image
 from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from data import Dataset, Episode, Toy
+from data import Dataset, Episode, read
 from eval import Scoring, held_out_images
 from experiments.study import averaged
 from model import VICIS
 from nanovicis.cli import run_script
-from nanovicis.datasets.concept_tree import TOP, Tree
-from nanovicis.datasets.feature_cache import Output
-from nanovicis.datasets.folders import Files, walk
+from nanovicis.datasets.attributes import class_of
+from nanovicis.datasets.folders import walk
 from nanovicis.datasets.images import Picture, open_image
+from nanovicis.datasets.listing import Entry, Files
+from nanovicis.datasets.sources import Past, Source
 from nanovicis.evaluation.report import Report
-from nanovicis.files import UserError
+from nanovicis.files import UserError, file_errors
 from nanovicis.presets import Config
-from sample import Sampler
+from sample import Prompt, Sampler
 from toy.judge import HELD_OUT, judge
 from toy.make_shapes import ATTRIBUTES, LABELS, values_of
 from train import MEMORY_ADVICE, Parts, train, training_flags
 
-TOY = {"directions": 16, "direction_dim": 32, "max_set_size": 4, "steps": 2000}  # the whole query must pass Eq. 1
+CLEAN = {"centre": False, "outliers": 0}  # a set is pairs, which neither a median nor a random picture suits
+TOY = {"directions": 16, "direction_dim": 32}  # the whole query must pass Eq. 1
+TOY |= {"max_set_size": 4, "steps": 2000, "sets": 48, "pairs": 10}
 Pairs = dict[str, list[tuple[int, int]]]  # edit -> the rows of each (before, after)
 SIDES = "before", "after"
 
@@ -104,21 +108,20 @@ def changes(old: dict[str, Any]) -> dict[str, dict[str, Any]]:
     }
 
 
-class ToyEdits(Toy):
-    def episodes(self, files: Files, hold_out: str = "") -> Edits:
-        """Training never sees a held-out picture, on either side of a pair. Only a query may be one."""
-        pictures = list(map(values_of, LABELS))
-        rows = {str(values): row for row, values in enumerate(pictures)}
-        training: Pairs = defaultdict(list)
-        held_out: Pairs = defaultdict(list)
-        for before, values in enumerate(pictures):
-            for edit, change in changes(values).items():
-                after = rows.get(str(values | change), before)  # there may be no such size
-                if after != before and HELD_OUT[before]:
-                    held_out[edit].append((before, after))
-                elif after != before and not HELD_OUT[after]:
-                    training[edit].append((before, after))
-        return Edits(training, held_out if HELD_OUT[files.rows()[0]] else training)
+def toy_edits(files: Files) -> Edits:
+    """Training never sees a held-out picture, on either side of a pair. Only a query may be one."""
+    pictures = list(map(values_of, LABELS))
+    rows = {str(values): row for row, values in enumerate(pictures)}
+    training: Pairs = defaultdict(list)
+    held_out: Pairs = defaultdict(list)
+    for before, values in enumerate(pictures):
+        for edit, change in changes(values).items():
+            after = rows.get(str(values | change), before)  # there may be no such size
+            if after != before and HELD_OUT[before]:
+                held_out[edit].append((before, after))
+            elif after != before and not HELD_OUT[after]:
+                training[edit].append((before, after))
+    return Edits(training, held_out if HELD_OUT[files.rows()[0]] else training)
 
 
 class PairFiles(Files):
@@ -140,13 +143,9 @@ class PairFiles(Files):
         if lone := [path for sides in pairs.values() if len(sides) < 2 for path in sides.values()]:
             raise UserError(f"{root / lone[0]} has no partner: name pairs <n>_before and <n>_after.")
         paths = [sides[side] for sides in pairs.values() for side in SIDES]
-        super().__init__(root, [(path, path.rpartition("/")[0]) for path in paths])
+        super().__init__(root, [Entry(path, class_of({"edit": path.rpartition("/")[0]}), "train") for path in paths])
         self.parts[:] = [n if sides["before"] == sides["after"] else 0 for sides in pairs.values() for n in (1, 2)]
-        self.edits = self.classes  # in full, whichever rows a part of the files keeps
-        self.readable = self.rows()
-
-    def needed(self) -> np.ndarray:
-        return self.readable
+        self.edits = {json.loads(label)["edit"]: rows for label, rows in self.classes.items()}  # a part keeps them all
 
     def crop(self, row: int, picture: Image.Image) -> Image.Image:
         half = picture.width // 2
@@ -156,34 +155,35 @@ class PairFiles(Files):
         return self.crop(row, open_image(self.path(row))) if self.parts[row] else self.path(row)
 
 
-class PairFolders(Dataset):
-    preset = "tiny"
+def read_edits(source: Source, past: Past) -> Dataset:
+    """Every pair of a folder is trained on."""
+    if source.dataset == "toy":
+        return read(source, past)
+    if source.dataset != "folder":
+        raise UserError("Edits come from --dataset toy or folder: choose one of them.")
+    files: Any = PairFiles(source.data)
+    with file_errors("read a picture in", source.data):
+        keys = [(hashlib.sha256(files.path(row).read_bytes()).digest(), files.parts[row]) for row in range(len(files))]
+    firsts = {key: row for row, key in reversed(list(enumerate(keys)))}  # edits may share a picture
+    files = files.keeping(np.array(list(firsts.values())))
+    return Dataset(source, files, files, files.only({}), {"edit": list(files.edits)}, past.seen)
 
-    def listing(self, split: str) -> Files:
-        if split == "val":
-            raise UserError("Every pair of a folder of edits is trained on.")
-        return PairFiles(self.root)
 
-    def read(self, split: str, outputs: Sequence[Output] = ()) -> Files:
-        """Edits may share a picture, which a new run's split would refuse as of two classes: it sees each once."""
-        files: Any = super().read(split, outputs)
-        files.readable = files.rows()
-        return files if self.known else files.keeping(np.unique(files.digests, return_index=True)[1])
+def folder_edits(files: Any) -> Edits:
+    """Of the pairs whose two pictures are both among the files, for the edits that have two such."""
+    is_kept = np.isin(files.digests, files.digests[files.rows()])
+    pairs: Pairs = {}
+    for edit, rows in files.edits.items():
+        whole = [(row, row + 1) for row in rows[::2].tolist() if is_kept[row] and is_kept[row + 1]]
+        if len(whole) > 1:
+            pairs[edit] = whole
+    if len(pairs) < 2:
+        raise UserError(f"{files.root} shows too little: give two or more edits, with two or more pairs of each.")
+    return Edits(pairs, pairs)
 
-    def episodes(self, files: Any, hold_out: str = "") -> Edits:
-        """Of the pairs whose two pictures are both among the files, for the edits that have two such."""
-        is_kept = np.isin(files.digests, files.digests[files.rows()])
-        pairs: Pairs = {}
-        for edit, rows in files.edits.items():
-            whole = [(row, row + 1) for row in rows[::2].tolist() if is_kept[row] and is_kept[row + 1]]
-            if len(whole) > 1:
-                pairs[edit] = whole
-        if len(pairs) < 2:
-            raise UserError(f"{self.root} shows too little: give two or more edits, with two or more pairs of each.")
-        return Edits(pairs, pairs)
 
-    def concepts(self, files: Files) -> Tree:
-        return Tree({TOP: list(self.episodes(files).pairs)})
+def edits_of(dataset: Dataset, files: Files, hold_out: str = "") -> Edits:
+    return toy_edits(files) if dataset.is_toy else folder_edits(files)
 
 
 # The score.
@@ -192,7 +192,7 @@ class PairFolders(Dataset):
 def score_edits(sampler: Sampler, dataset: Dataset, scoring: Scoring) -> Report:
     """On the toy, a result is right if all of its attributes are those of the edited query."""
     images = held_out_images(sampler, dataset)
-    edits = dataset.episodes(images.files)
+    edits = toy_edits(images.files)
     rng = random.Random(scoring.seed)
     size = min(3, sampler.config.max_set_size)
     scores = defaultdict(list)
@@ -201,8 +201,8 @@ def score_edits(sampler: Sampler, dataset: Dataset, scoring: Scoring) -> Report:
         others = rng.choices([other for other in edits.pairs if other != edit], k=50)
         for row, shown in ("all edits", [edit] * 50), ("wrong context", others):
             tokens = images.tokens([edits.episode(rng, name, size, 1).context for name in shown])
-            found = judge(sampler.frozen.decode(sampler.latents(tokens, images.features(queries), 4, None, 0)))
-            right = (found.reshape(50, 4, -1) == np.array(LABELS)[targets, None]).all(2)
+            [pictures] = sampler.results([Prompt(tokens, images.features(queries))], 4)
+            right = (judge(pictures).reshape(50, 4, -1) == np.array(LABELS)[targets, None]).all(2)
             scores[row].extend(100 * right.mean(1))
         scores[f"  {edit.split()[0]}"] += scores["all edits"][-50:]  # by kind of edit
     title = f"{len(edits.pairs)} edits x 50 held-out queries x 4 samples, {size} pairs of context"
@@ -214,9 +214,9 @@ def main() -> None:
     if flags.get("model") == "retrieval" or flags.get("autoencoder") == "pca" or flags.get("hold_out"):
         raise UserError("An edit is drawn, and none is held out: pass --model tiny, B or L, and no --hold-out.")
     has_checkpoint = "init" in flags or (flags["out"].expanduser() / "ckpt.pt").exists()
-    if flags.get("dataset", "toy") == "toy" and not has_checkpoint:
-        flags = TOY | flags
-    train(parts=Parts(Transformations, {"toy": ToyEdits, "folder": PairFolders}, evaluate=score_edits), **flags)
+    if not has_checkpoint:
+        flags = CLEAN | (TOY if flags.get("dataset", "toy") == "toy" else {"model": "tiny"}) | flags
+    train(parts=Parts(Transformations, read_edits, edits_of, evaluate=score_edits), **flags)
 
 
 if __name__ == "__main__":

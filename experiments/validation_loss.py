@@ -32,9 +32,10 @@ def loss_at(time: float, model: nn.Module, frozen: Frozen, batch: Batch) -> floa
 def main(options: StudyOptions) -> None:
     study = Study(options, "validation_loss.json")
     frozen = study.sampler.frozen
-    images = Images(study.images.files, frozen, study.dataset.cache, latents=True)
+    images = Images(study.dataset.files if study.is_toy else study.images.files, frozen, study.images.cache, True)
+    images = images.only(study.images.files)
     # The same episodes for every checkpoint, at a seed that no run trains with.
-    config = replace(frozen.config, seed=options.seed + 1_000_000, sets=8, pairs=8, feature_noise=0)
+    config = replace(frozen.config, seed=options.seed + 1_000_000, sets=8, pairs=8, feature_noise=0, outliers=0)
     batches = Batches(config, study.dataset.episodes(images.files, config.hold_out), images)
     losses = np.array([[loss_at(t, study.sampler.model, frozen, batches[step]) for step in range(50)] for t in TIMES])
     rows = {f"t = {t}": averaged("loss", values) for t, values in zip(TIMES, losses, strict=True)}

@@ -2,25 +2,22 @@
 
 import os
 import zipfile
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanovicis import legacy, presets
 from nanovicis.cli import is_out_of_memory
 from nanovicis.datasets.duplicates import Seen
 from nanovicis.distributed import RANK
 from nanovicis.files import UserError, file_errors
-from nanovicis.networks import authors_model
 from nanovicis.networks.base import restore
-from nanovicis.networks.frozen import ROLES
 from nanovicis.networks.hub import fetch
 from nanovicis.presets import RELEASED_NAME, Config
 
-FORMAT = 4
+FORMAT = 5
 KEYS = {"kind", "preset", "config", "weights", "frozen", "dataset", "data", "tables", "tree", "seen"}
 
 Checkpoint = dict[str, Any]  # in memory, "config" is a Config, "seen" is a Seen, and "path" is its file
@@ -40,14 +37,6 @@ def read(path: Path) -> dict[str, Any]:
             raise UserError(f"{path} is damaged or no nanoVICIS checkpoint: get it again, or give another.") from error
 
 
-def from_the_authors(weights: dict[str, Any], path: Path) -> Checkpoint:
-    trained, *theirs = authors_model.under_our_names(weights, presets.RELEASED, path)
-    frozen = {role: {"weights": x, "layout": None, "digest": None} for role, x in zip(ROLES, theirs, strict=True)}
-    model = {"kind": "VICIS", "preset": "released", "config": asdict(presets.RELEASED), "weights": trained}
-    data = {"dataset": "imagenet", "data": "data/imagenet", "tables": [], "tree": {}, "seen": {"incomplete": True}}
-    return {"format": FORMAT, "frozen": frozen} | model | data
-
-
 def load_checkpoint(source: str | Path | None, kind: str | None = "VICIS") -> Checkpoint:
     """A checkpoint of any format that holds this `kind` of model, or the authors' model."""
     path = Path(source or "--ckpt").expanduser()
@@ -56,13 +45,18 @@ def load_checkpoint(source: str | Path | None, kind: str | None = "VICIS") -> Ch
     if not path.is_file():
         raise UserError(f"{path} is not a file: give the ckpt.pt that train.py wrote, or {RELEASED_NAME}.")
     checkpoint = read(path)
-    if authors_model.is_theirs(checkpoint):
-        checkpoint = from_the_authors(checkpoint, path)
+    if any(name.startswith(("unet.", "set_learner.sequence_encoder.")) for name in checkpoint):
+        from nanovicis.extras.authors_model import as_checkpoint
+
+        checkpoint = as_checkpoint(checkpoint, path)
     version = checkpoint.get("format", FORMAT)
     if version > FORMAT:
         raise UserError(f"{path} has checkpoint format {version}: update nanoVICIS, which reads up to {FORMAT}.")
-    for upgrade in legacy.UPGRADES[version - 1 :]:
-        checkpoint = upgrade(checkpoint)
+    if version < FORMAT:
+        from nanovicis.extras.legacy import UPGRADES
+
+        for upgrade in UPGRADES[version - 1 :]:
+            checkpoint = upgrade(checkpoint)
     if KEYS - set(checkpoint):
         raise UserError(f"{path} is damaged or no nanoVICIS checkpoint: get it again, or give another.")
     if kind and checkpoint["kind"] != kind:
@@ -77,9 +71,13 @@ def make_model(
     model_class: Any, config: Config, checkpoint: Checkpoint | None = None, matrices: torch.dtype = torch.float32
 ) -> Any:
     """With a checkpoint's weights, or else new."""
-    others = {"released": authors_model.released_networks, "light": legacy.light_networks}.get(config.networks)
 
     def make() -> Any:
-        return model_class(config, others(config)) if others else model_class(config)
+        if config.networks == "paper":
+            return model_class(config)
+        from nanovicis.extras.authors_model import released_networks
+        from nanovicis.extras.legacy import light_networks
+
+        return model_class(config, (light_networks if config.networks == "light" else released_networks)(config))
 
     return restore(make, checkpoint["weights"], checkpoint["path"], matrices) if checkpoint else make()

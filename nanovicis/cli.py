@@ -23,13 +23,18 @@ def flag(name: str) -> str:
 
 def value_type(setting: Field[Any]) -> Any:
     """int, for int or `int | None` or Sequence[int]."""
-    return (get_args(setting.type) or [setting.type])[0]
+    kind = setting.type
+    while get_args(kind):
+        kind = get_args(kind)[0]
+    return kind
 
 
 def checked(setting: Field[Any], value: Any) -> Any:
     """A value from a flag or from Python, as its setting's type and within its range."""
     if value is None is setting.default:
         return None
+    if isinstance(value, list | tuple):
+        return [checked(setting, one) for one in value]
     kind, rules = value_type(setting), setting.metadata
     value = kind(value)
     if kind is Path:
@@ -56,9 +61,8 @@ def pick(record: Any, flags: Mapping[str, Any]) -> dict[str, Any]:
     for setting in (setting for setting in fields(record) if setting.name in flags):
         value = flags[setting.name]
         if get_origin(setting.type) is Sequence:
-            picked[setting.name] = [checked(setting, x) for x in ([value] if isinstance(value, str | Path) else value)]
-        else:
-            picked[setting.name] = checked(setting, value)
+            value = [value] if isinstance(value, str | Path) else list(value)
+        picked[setting.name] = checked(setting, value)
     return picked
 
 
@@ -110,6 +114,7 @@ def parse_flags(
         else:
             how = {"type": value_type(setting), "metavar": "|".join(setting.metadata.get("choices", "X"))}
             how["nargs"] = "+" if get_origin(setting.type) is Sequence else None
+            how["action"] = setting.metadata.get("action")  # what repeating the flag does
         if setting.metadata.get("flag", True):
             (parser if name in common else more).add_argument(*spellings, help=meaning.replace("%", "%%"), **how)
     return vars(parser.parse_args())

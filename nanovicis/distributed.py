@@ -4,11 +4,13 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -18,13 +20,16 @@ from nanovicis.files import UserError
 
 RANK = int(os.environ.get("RANK", 0))
 WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))  # at 1 nothing calls torch.distributed, which some builds lack
+IS_ALONE = ContextVar("is_alone", default=False)  # true within `on_rank0`
 T = TypeVar("T")
 
 
 def init_process_group(backend: str) -> None:
     if WORLD_SIZE > 1 and not dist.is_initialized():
         dist.init_process_group(backend)
-        patient_group()
+        # NCCL connects at a group's first message, with a timeout of its own: so send that before any rank is busy.
+        all_gather(None)
+        dist.barrier()
 
 
 def destroy_process_group() -> None:
@@ -41,21 +46,30 @@ def patient_group() -> Any:
     return dist.new_group(timeout=timedelta(hours=24))
 
 
+def has_others() -> bool:
+    """Whether there are ranks to talk to. It also checks with one rank what would hang with two."""
+    assert not IS_ALONE.get(), "What runs on rank 0 alone must not talk to the other ranks."
+    return WORLD_SIZE > 1
+
+
 def all_gather(value: T) -> list[T]:
     """Every rank's value, on every rank."""
     values = [value] * WORLD_SIZE
-    if WORLD_SIZE > 1:
+    if has_others():
         dist.all_gather_object(values, value, group=patient_group())
     return values
 
 
 def on_rank0(work: Callable[[], T]) -> T:
     """Rank 0 does the work and all ranks get its result, or its UserError."""
+    token = IS_ALONE.set(True)
     try:
         outcome: list[Any] = [work() if RANK == 0 else None]
     except UserError as error:
         outcome = [error]
-    if WORLD_SIZE > 1:
+    finally:
+        IS_ALONE.reset(token)
+    if has_others():
         dist.broadcast_object_list(outcome, src=0, group=patient_group())
     if isinstance(outcome[0], UserError):
         raise outcome[0]
@@ -104,9 +118,17 @@ class Console:
         return self.stream == other
 
 
-def print0(text: str, any_rank: bool = False) -> None:
+def print0(text: str, any_rank: bool = False, is_aside: bool = False) -> None:
+    """An aside goes to stderr, so that a pipe does not get it."""
     if RANK == 0 or any_rank:
-        tqdm.write(text, Console(sys.stdout))
+        tqdm.write(text, Console(sys.stderr if is_aside else sys.stdout))
+
+
+def leave_out(things: Collection[object], what: str) -> None:
+    """Nothing is dropped in silence."""
+    if things:
+        some = ", ".join(map(str, islice(things, 3)))
+        print0(f"Leaving out {len(things)} {what}: {some}{', ...' if len(things) > 3 else ''}")
 
 
 def progress(items: Iterable[Any] | None, title: str, **options: Any) -> tqdm:

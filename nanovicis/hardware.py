@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 from model import Block, setting
 from nanovicis.distributed import WORLD_SIZE, init_process_group, print0
 from nanovicis.files import UserError
-from nanovicis.networks.authors_model import Layer
 
 WIDE = 256  # a narrower network spends its time on small operations, which bf16 does not speed up
 
@@ -136,5 +135,5 @@ def wrap_blocks(modules: Iterable[nn.Module], compile: bool, recompute: bool) ->
         torch._dynamo.config.optimize_ddp = False
         run = torch.compile(run, dynamic=False)
     for block in modules:
-        if isinstance(block, Block | Layer) and (compile or recompute):
-            block.forward = partial(while_training, run, block)  # type: ignore[method-assign]
+        if (isinstance(block, Block) or hasattr(block, "IS_BLOCK")) and (compile or recompute):
+            block.forward = partial(while_training, run, block)

@@ -54,6 +54,11 @@ def known_concepts(sampler: Any, batches: Any, held_out: Any) -> dict[str, Any]:
         mean = F.normalize(sets.mean(0), dim=0)
         return mean, (sets @ mean).quantile(0.05)
 
+    def example(concept: Any) -> Tensor:
+        """The digests of a set, and of a query from another one."""
+        shown, other = (batches.episodes.context(random.Random(seed), concept, 4) for seed in (0, 1))
+        return torch.from_numpy(batches.images.files.digests[[*shown, other[0]]])
+
     def held_out_nearness(seed: int) -> Tensor:
         return (means @ read(held_out, random.Random(seed).choice(held_out.episodes.concepts), seed)).max()
 
@@ -66,5 +71,6 @@ def known_concepts(sampler: Any, batches: Any, held_out: Any) -> dict[str, Any]:
         "names": list(map(batches.episodes.title, concepts)),
         "projectors": means,
         "thresholds": thresholds.clamp(max=usual),
+        "examples": torch.stack(list(map(example, concepts))),
         "relation": batches.episodes.RELATION,
     }

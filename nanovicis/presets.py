@@ -39,6 +39,7 @@ class Recipe(Architecture):
     noisy_times: bool = setting(False, "draw t as sigmoid(N(-time_shift, 1)), not uniformly")
     time_shift: float = setting(0.7, "with --noisy-times: higher is nearer the noise")
     feature_noise: float = setting(0.0, "noise on context and query features, in units of their deviation", least=0)
+    outliers: float = setting(0.0, "share of the training sets in which up to a third is random", least=0, most=1)
     contrastive: bool = setting(False, "add a loss that draws a query's coordinates to its target's")
     hold_out: str = setting("", "a concept to keep out of training: shape+colour, or a node of the tree")
     commonality: bool = setting(False, "the authors' model only: read a set for what it shares, not for how it varies")
@@ -57,7 +58,8 @@ class Config(Recipe):
     guide_until: float = setting(1.0, "the time at which guidance ends", flag=False)
     sample_past_clamp: bool = setting(False, "with predict_target: take Euler steps after CLAMP_TIME", flag=False)
     keep_brightness: bool = setting(False, "for --autoencoder pixels: guidance may not brighten or dim a picture")
-    flow_steps: int = setting(50, "Euler steps in sampling", least=1)
+    flow_steps: int = setting(50, "steps of the solver in sampling", least=1)
+    two_step: bool = setting(False, "sample by Adams-Bashforth's rule, which needs half of Euler's steps")
     pull: float = setting(
         0.0, "for retrieval: how much a photo's distance from the query's coordinates counts", least=0
     )

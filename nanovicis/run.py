@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -17,18 +17,20 @@ from torch import Tensor, nn
 from model import setting
 from nanovicis.checkpoint import Checkpoint, load_checkpoint
 from nanovicis.cli import flag, pick
-from nanovicis.distributed import WORLD_SIZE, on_rank0, print0
-from nanovicis.files import UserError, atomic_write, free_name, is_ours, refuse_overwriting
-from nanovicis.hardware import Compute, Hardware, limit_threads, pick_compute
+from nanovicis.datasets.listing import Files
+from nanovicis.distributed import WORLD_SIZE, all_gather, on_rank0, print0
+from nanovicis.files import UserError, atomic_write, free_name, is_ours, lock_folder, refuse_overwriting
+from nanovicis.hardware import Compute, Hardware, has_bf16, limit_threads, pick_compute
 from nanovicis.networks.frozen import ROLES, Frozen
-from nanovicis.presets import FOR_TABLES, PRESETS, RELEASED_NAME, Architecture, Config, Recipe
+from nanovicis.presets import PRESETS, RELEASED_NAME, Architecture, Config, Recipe
 
 OUTPUTS = {"config.json": "run", "log.csv": "run", "samples.png": "run", "restored.png": "run", "scores.json": "score"}
+LOG_EVERY = 50
 
 
 @dataclass(frozen=True)
 class Run(Hardware):
-    """The flags that a checkpoint does not keep. The others are `Config`, in presets.py, and `Source`, in data.py."""
+    """The flags that a checkpoint does not keep. The others are `Config` and `Source`."""
 
     model: str | None = setting(None, "the preset; by default the dataset's", choices=list(PRESETS))
     out: Path = setting(None, "folder for ckpt.pt, log.csv and the rest; by default runs/<dataset>")
@@ -40,14 +42,26 @@ class Run(Hardware):
     workers: int | None = setting(None, "data loader threads a rank; by default 4 on CUDA, and else 0", least=0)
 
 
-def starting_point(run: Run, kind: str) -> Checkpoint | None:
-    """The checkpoint to resume, or else that of --init. Only the first has "training"."""
+@contextmanager
+def open_run(run: Run, dataset: str, kind: str) -> Iterator[tuple[Run, Checkpoint]]:
+    """The run with its folder, which no other can use meanwhile, and the checkpoint that it starts from."""
+    init = load_checkpoint(run.init, kind) if run.init and not (run.out or dataset) else {}
+    run = replace(run, out=run.out or Path("runs", dataset or init.get("dataset", "toy")))
+    with ExitStack() as cleanup:
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())  # a notebook gets its own number back
+        on_rank0(lambda: cleanup.enter_context(lock_folder(run.out)))
+        yield run, starting_point(run, kind, init)
+
+
+def starting_point(run: Run, kind: str, init: Checkpoint) -> Checkpoint:
+    """The checkpoint to resume, or else that of --init, or else an empty one. Only the first has "training"."""
     path = run.out / "ckpt.pt"
     if not on_rank0(path.exists):
         for name, output in OUTPUTS.items():
             refuse_overwriting(run.out / name, output)
-        start = load_checkpoint(run.init, kind) if run.init else None
-        return start and {key: x for key, x in start.items() if key != "training"}
+        init = init or (load_checkpoint(run.init, kind) if run.init else {})
+        init.pop("training", None)
+        return init
     if not run.resume:
         raise UserError(f"{path} exists: choose another --out, or add --resume to go on with that run.")
     start = load_checkpoint(path, kind)
@@ -58,35 +72,41 @@ def starting_point(run: Run, kind: str) -> Checkpoint | None:
     return start
 
 
-def settings(flags: dict[str, Any], preset: str, is_table: bool, start: Checkpoint | None) -> Config:
+def settings(flags: dict[str, Any], preset: str, defaults: Config, start: Checkpoint) -> Config:
     """The flags, over the checkpoint's settings or the preset's. Some cannot change once there are weights."""
     if not start:
-        config = replace((PRESETS | FOR_TABLES if is_table else PRESETS)[preset], **pick(Config, flags))
+        config = replace(defaults, **pick(Config, flags))
         if {config.encoder, config.autoencoder} & {"released", "toy-1"}:
             raise UserError("These frozen networks come only with a checkpoint: pass --init.")
         return config
     old: Config = start["config"]
     resumes = "training" in start
     if not resumes:  # these belonged to the earlier data
-        old = replace(old, hold_out="", steps=old.steps if PRESETS.get(preset, old).steps else 0)
+        old = replace(old, hold_out="", steps=old.steps if defaults.steps else 0)
     config = replace(old, **pick(Config, flags))
     fixed = [one.name for one in fields(Recipe if resumes else Architecture) if one.name not in ROLES]  # see `reopen`
     pairs = {name: (getattr(old, name), getattr(config, name)) for name in fixed} | {"model": (start["preset"], preset)}
     if resumes:
-        pairs["dataset"] = start["dataset"], flags.get("dataset") or start["dataset"]
+        if flags.get("dataset") not in (None, "", start["dataset"].replace("photos", "folder")):  # it had no tree
+            pairs["dataset"] = start["dataset"], flags["dataset"]
         pairs |= {"muon_lr": (old.muon_lr, config.muon_lr)} if bool(old.muon_lr) != bool(config.muon_lr) else {}
     if changes := [f"{flag(name)} {was} (not {new})" for name, (was, new) in pairs.items() if was != new]:
         raise UserError(f"{start['path']} was trained with {', '.join(changes)}: keep that, or start a new run.")
-    if resumes and 0 < config.steps < (step := len(start["training"]["losses"]["loss"])):
+    if not resumes:
+        return config
+    config, step = replace(config, steps=config.steps or old.steps), len(start["training"]["losses"]["loss"])
+    if config.steps < step:
         raise UserError(f"{start['path']} is already at step {step}: raise --steps.")
-    return replace(config, steps=config.steps or old.steps) if resumes else config
+    if config.steps == old.steps == step:  # nothing trains, so no other setting is true of its weights
+        return replace(old, encoder=config.encoder, autoencoder=config.autoencoder)
+    return config
 
 
-def training_compute(run: Run, preset: str, config: Config, precision: str) -> Compute:
-    """Said before anything slow begins. A resumed run keeps its `precision`, unless it is told another."""
+def training_compute(run: Run, preset: str, config: Config, asked_before: str) -> Compute:
+    """Said before anything slow begins. A resumed run keeps a --precision that it was given, if this machine has it."""
     compute = pick_compute(run, config.use_gpu)
-    if run.precision == "auto" and precision != "auto":
-        compute = replace(compute, precision=precision)
+    if run.precision == "auto" and (asked_before == "fp32" or (asked_before == "bf16" and has_bf16(compute.device))):
+        compute = replace(compute, precision=asked_before)
     kind = compute.device.type
     print0(f"Preset {preset} on {WORLD_SIZE} x {kind}, in {str(compute.dtype(config.width)).removeprefix('torch.')}.")
     if preset in ("B", "L") and kind == "cpu" and run.device == "auto" and config.use_gpu:
@@ -97,7 +117,7 @@ def training_compute(run: Run, preset: str, config: Config, precision: str) -> C
     return compute
 
 
-def frozen_networks(flags: dict[str, Any], config: Config, compute: Compute, start: Checkpoint | None) -> Frozen:
+def frozen_networks(flags: dict[str, Any], config: Config, compute: Compute, start: Checkpoint) -> Frozen:
     torch.manual_seed(0)  # a network that is fitted first is the same for every --seed, as a published one is
     frozen = Frozen(config, compute, start)
     for name in "encoder_size", "latent_channels":
@@ -114,9 +134,22 @@ def resume(checkpoint: Checkpoint, state: dict[str, Any], losses: dict[str, Tens
     step = len(training["losses"]["loss"])
     for name, history in training["losses"].items():
         losses[name][:step] = history
-    on_rank0(lambda: make_room(checkpoint["path"].parent, step, step == checkpoint["config"].steps, step < steps))
-    print0(f"Resuming at step {step} of {steps}.")
+    if step == checkpoint["config"].steps < steps:  # the learning rate rises again, which at first makes it worse
+        on_rank0(lambda: keep_a_copy(checkpoint["path"], step))
+    done = "It had already finished, and keeps its settings: raise --steps."
+    print0(f"Resuming at step {step} of {steps}." if step < steps else done)
     return step
+
+
+def beginning(run: Run, resumed: dict[str, Any], train: Files | None, listed: Files) -> dict[str, Any]:
+    """What a checkpoint keeps of how its run began. The toy's photos are always the same, and need no record."""
+    digests = torch.from_numpy(listed.digests[listed.of_split("train").rows()])
+    return {
+        "precision": resumed.get("precision", "auto") if run.precision == "auto" else run.precision,  # as it was asked
+        "init": resumed.get("init", str(run.init.resolve()) if run.init else ""),
+        "photos": train and train.record(),
+        "listed": deepcopy(resumed.get("listed", digests)),
+    }
 
 
 def refuse_a_full_disk(out: Path, model: nn.Module) -> None:
@@ -126,15 +159,24 @@ def refuse_a_full_disk(out: Path, model: nn.Module) -> None:
         raise UserError(f"Saving in {out} takes {needed / 1e9:.2g} GB: free some space, or choose another --out.")
 
 
-def make_room(out: Path, step: int, finished: bool, trains_on: bool) -> None:
-    """Before a resume, move aside what it would replace: the user's own files, and a finished model with its score."""
+def keep_a_copy(path: Path, step: int) -> None:
+    with open(path, "rb") as original, atomic_write(kept := free_name(path, step)) as file:
+        shutil.copyfileobj(original, file)
+    print0(f"Keeping the finished model as {kept}")
+
+
+def clear_outputs(out: Path, step: int, trains_on: bool) -> None:
+    """A run's outputs are true to its ckpt.pt. The user's own files and an outdated score are moved aside."""
     for name, output in OUTPUTS.items():
         if (path := out / name).exists() and (not is_ours(path, output) or (output == "score" and trains_on)):
             print0(f"Keeping {path} as {path.rename(free_name(path, step))}")
-    if finished and trains_on:  # the learning rate rises again, which at first makes it worse
-        with open(out / "ckpt.pt", "rb") as original, atomic_write(kept := free_name(out / "ckpt.pt", step)) as file:
-            shutil.copyfileobj(original, file)
-        print0(f"Keeping the finished model as {kept}")
+        elif trains_on and path.suffix == ".png":
+            path.unlink(missing_ok=True)
+
+
+def refuse_divergence(numbers: list[Tensor], step: int) -> None:
+    if not nn.utils.get_total_norm(numbers, torch.inf) < 1e12:
+        raise UserError(f"Training is not finite by step {step}: lower --lr and --muon-lr, or check an edit.")
 
 
 def attempt(work: Callable[[], object], what: str) -> bool:
@@ -147,11 +189,40 @@ def attempt(work: Callable[[], object], what: str) -> bool:
     return True
 
 
-def rest_after(work: Callable[[], object], times: int) -> float:
-    """Do the work. It is next due when it has rested so many times as long as it took."""
-    began = time.monotonic()
-    work()
-    return time.monotonic() + max(1, times * (time.monotonic() - began))
+def insist(save: Callable[[], object]) -> None:
+    """The last save gets one more try: a virus scanner may have had the old file open."""
+    if not attempt(save, "checkpoint"):
+        time.sleep(2)
+        on_rank0(save)
+
+
+class Chores:
+    """What is due between the steps: "log", "save", "preview" or "stop". Rank 0's clock decides."""
+
+    def __init__(self, steps: int, save_every: int | None, stop: threading.Event):
+        self.steps = steps
+        self.save_every = save_every
+        self.stop = stop
+        self.times = dict.fromkeys(["save", "preview"], time.monotonic() + 1)
+
+    def due(self, done: int) -> set[str]:
+        if done == self.steps:  # the end of a run has its own save and preview
+            return {"log"}
+        due = {"log"} if done % LOG_EVERY == 0 else set()
+        if self.save_every and done % self.save_every == 0:
+            due.update(self.times)
+        if WORLD_SIZE == 1 or done % 5 == 0:  # asking the other ranks stalls a GPU
+            timely = [name for name, due_at in self.times.items() if time.monotonic() > due_at and not self.save_every]
+            stops, timelies = zip(*all_gather((self.stop.is_set(), timely)), strict=True)
+            due.update(["stop"] if any(stops) else timelies[0])
+        return due
+
+    def do(self, name: str, work: Callable[[], object]) -> None:
+        """It is next due when it has taken 2% of the time, for a save, or 1%."""
+        what, rest = ("checkpoint", 50) if name == "save" else ("samples.png", 100)
+        began = time.monotonic()
+        attempt(work, what)
+        self.times[name] = time.monotonic() + max(1, rest * (time.monotonic() - began))
 
 
 @contextmanager

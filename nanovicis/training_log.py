@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -17,6 +17,7 @@ from model import Batch
 from nanovicis.distributed import RANK, WORLD_SIZE, print0
 from nanovicis.files import UserError, write_output
 from nanovicis.networks.frozen import Frozen
+from nanovicis.run import LOG_EVERY
 
 COLUMNS = ["step", "loss", "lr", "seconds_per_step", "utilisation", "data_wait"]
 COLUMNS += ["held_out_loss", "set_gain", "directions"]  # and then any other figure that train.py gives
@@ -78,8 +79,10 @@ class Log:
             yield batch
             asked = time.perf_counter()
 
-    def add(self, step: int, **figures: float) -> str:
-        """A row for the steps since the last one. Returns its gist."""
+    def add(self, step: int, losses: dict[str, Tensor], **figures: float) -> str:
+        """A row for the steps since the last one, from each step's `losses`. Returns its gist."""
+        first = (step - 1) // LOG_EVERY * LOG_EVERY
+        figures = {name: history[first:step].mean().item() for name, history in losses.items()} | figures
         seconds = time.perf_counter() - self.clock
         figures["utilisation"] = self.flops / seconds / self.peak
         gist = ", ".join(f"{name} {value:.3g}" for name, value in figures.items() if name != "lr")

@@ -22,6 +22,13 @@ def elsewhere(tmp_path, monkeypatch):
     torch.set_num_threads(1)  # as in the processes that the tests start, so that results compare exactly
 
 
+@pytest.fixture(autouse=True)
+def tight_classes(request, monkeypatch):
+    """The photos of a stand-in class have nearly one feature, as those of a burst do."""
+    if not request.node.get_closest_marker("finds_bursts"):
+        monkeypatch.setattr("nanovicis.extras.bursts.without_bursts", lambda held_out, *_: held_out)
+
+
 @pytest.fixture(scope="session")
 def common(home):
     """Flags of a small run on photos, whatever its preset."""

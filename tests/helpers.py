@@ -23,11 +23,14 @@ from torch import nn
 
 from model import ViT
 from nanovicis.checkpoint import load_checkpoint
+from nanovicis.datasets.folders import list_classes
 from nanovicis.datasets.images import read_images
+from nanovicis.datasets.listing import Files
 from nanovicis.hardware import Compute
 from nanovicis.networks.sd_vae import vae_half
 from nanovicis.training_log import Log
 
+POSIX = pytest.mark.skipif(os.name != "posix", reason="it needs signals, links or a terminal as POSIX has them")
 ROOT = Path(__file__).resolve().parents[1]
 CPU = Compute(torch.device("cpu"))
 CLASSES = ["animal/cat", "animal/dog/husky", "animal/dog/pug", "vehicle/bus", "vehicle/café car"]
@@ -83,6 +86,21 @@ def write_photos(root, classes=CLASSES, count=6, seed=0, suffix="png"):
             pixels = colour + rng.uniform(-40, 40, (30, 40, 3))
             Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{n}.{suffix}")
     return root
+
+
+def list_split(root, split, nested=True):
+    return Files(root, list_classes(root, nested)).of_split(split)
+
+
+def labels_of(root, split, nested=True):
+    files = list_split(root, split, nested)
+    return files.labels()[files.rows()].tolist()
+
+
+def latent(sampler, context, query):
+    """The one that seed 0 gives."""
+    prompt = sampler.prompt(context, query)
+    return sampler.flow(sampler.conditions(prompt.tokens, prompt.features, 1), sampler.noise(1, 0), None)
 
 
 def read_image(source, size):

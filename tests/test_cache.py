@@ -106,11 +106,11 @@ def test_a_cold_start_reads_each_photo_once_and_a_warm_one_none(paper, reads):
     assert reads.total() == 90
 
 
-def test_a_video_is_known_by_its_first_bytes(features, capsys):
-    with open("photos/animal/cat/film.mp4", "wb") as film:
+def test_a_video_under_a_pictures_name_is_known_by_its_first_bytes(features, capsys):
+    with open("photos/animal/cat/film.jpg", "wb") as film:
         film.write(b"\0\0\0\x18ftypisom")
         film.truncate(2**40)  # sparse; no memory could hold it
-    assert len(features()[0]) == 30 and "film.mp4 is not a JPEG" in capsys.readouterr().out
+    assert len(features()[0]) == 30 and "film.jpg is not a JPEG" in capsys.readouterr().out
 
 
 def flaky(patch, word):

@@ -19,7 +19,7 @@ from PIL import Image
 
 from experiments import bench, concept_space, few_shot, fisher, generalise, interpolate, ranking, two_objects
 from experiments.study import Study, principal_axes
-from experiments.transformations import PairFiles, ToyEdits, Transformations
+from experiments.transformations import PairFiles, Transformations, toy_edits
 from experiments.validation_loss import TIMES, loss_at
 from experiments.visual_prompting import VisualPrompting
 from model import VICIS
@@ -247,7 +247,7 @@ def test_visual_prompting_uses_the_same_loop_and_evaluation(tiny, capsys):
 
 
 def test_drawn_edits_do_what_they_say_and_keep_held_out_pictures_out():
-    drawn = ToyEdits.episodes(None, SimpleNamespace(rows=lambda: np.flatnonzero(HELD_OUT)))
+    drawn = toy_edits(SimpleNamespace(rows=lambda: np.flatnonzero(HELD_OUT)))
     row = LABELS.index((0, 5, 3, 0))
     after = {edit: LABELS[b] for edit in drawn.pairs for a, b in drawn.pairs[edit] + drawn.asked[edit] if a == row}
     assert (after["move up"], after["shrink"], after["recolour green"]) == ((0, 5, 0, 0), (0, 3, 3, 0), (0, 5, 3, 3))
@@ -286,7 +286,7 @@ def test_both_layouts_of_pairs_give_the_same_pictures_and_train(tiny):
     colours = [read_image(picture, 8)[:, 4, 4].tolist() for picture in PairFiles(Path("edits"))]
     assert colours == [[255, 0, 0], [0, 0, 255]] * 6
     script("experiments/transformations.py", *tiny, "--data", "edits")
-    assert load_checkpoint("runs/transformations/ckpt.pt", None)["tree"] == {TOP: ["apart", "task/group"]}
+    assert load_checkpoint("runs/transformations/ckpt.pt", None)["tree"] == {"edit": ["edit apart", "edit task/group"]}
     Path("edits/apart/0_before.png").unlink()
     assert "0_AFTER.png has no partner" in refusal(
         "experiments/transformations.py", *tiny, "--data", "edits", "--out", "b"

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import (
+    POSIX,
     ROOT,
     at_step,
     column,
@@ -32,7 +34,7 @@ from PIL import Image
 from model import VICIS
 from nanovicis.checkpoint import load_checkpoint
 from nanovicis.files import UserError, atomic_write
-from nanovicis.run import rest_after
+from nanovicis.run import Chores
 
 
 def failing(number):
@@ -58,12 +60,13 @@ def test_a_run_is_saved_by_the_clock_and_so_outlives_a_kill(tiny):
 
 
 def test_saving_takes_a_fiftieth_of_the_time(monkeypatch):
-    now, saves, due = [0.0], [], 0
+    now, saves = [0.0], []
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    chores = Chores(10**6, None, threading.Event())
     while now[0] < 10_000:
         now[0] += 1
-        if now[0] > due:
-            due = rest_after(lambda: saves.append(now.append(now.pop() + 3)), 50)
+        if "save" in chores.due(1):
+            chores.do("save", lambda: saves.append(now.append(now.pop() + 3)))
     assert 3 * len(saves) / now[0] == pytest.approx(0.02, rel=0.05)
 
 
@@ -75,6 +78,7 @@ def test_the_first_preview_comes_after_a_second(run, monkeypatch):
     assert seen == [True]
 
 
+@POSIX
 def test_closing_the_terminal_saves_the_run(tiny):
     ours, theirs = os.openpty()
     command = [sys.executable, ROOT / "train.py", *map(str, tiny), "--out", "run", "--steps", "99999"]
@@ -95,6 +99,7 @@ def heed_hang_up():
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+@POSIX
 def test_under_nohup_a_closed_terminal_stops_nothing(run, monkeypatch):
     at_step(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGHUP))
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -195,6 +200,7 @@ def test_a_resumed_run_lets_go_of_its_old_checkpoint(run, monkeypatch):
     assert maps and str(Path("run/ckpt.pt").resolve()) not in maps[0]
 
 
+@POSIX
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
 def test_a_disk_without_locks_trains(run, monkeypatch, number):
     monkeypatch.setattr("fcntl.flock", failing(number))

@@ -10,17 +10,23 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import CLASSES, read_image, refusal, script, write_photos
+from helpers import CLASSES, labels_of, list_split, read_image, refusal, script, write_photos
 from PIL import Image, ImageCms
 
-from eval import score_predictions
+from eval import photo_scores
 from nanovicis.datasets import concept_tree
-from nanovicis.datasets.folders import like_splits, list_split
 from nanovicis.datasets.images import open_image
+from nanovicis.extras import predictions
+from nanovicis.extras.hierarchies import from_json, like_splits
 from nanovicis.files import UserError
 
 WNIDS = ["n01440764", "n01443537"]
 TREE = concept_tree.Tree({"animal": ["dog", "café cat"], "dog": ["pug", "husky"]})
+
+
+def score_predictions(path, tree):
+    Path("tree.json").write_text(json.dumps(tree.children))
+    return predictions.score_predictions(path, Path("tree.json"), photo_scores)
 
 
 @pytest.fixture
@@ -112,21 +118,21 @@ def test_the_three_imagenet_layouts_give_the_same_classes(layout):
         write_photos(base / "val", ["images"], 2)
         (base / "train" / WNIDS[0] / "boxes.txt").touch()
         (base / "val/val_annotations.txt").write_text(f"1.png\t{WNIDS[1]}\t0\n0.png\t{WNIDS[0]}\t0\n")
-    assert list_split(Path("in"), "train", nested=False).labels().tolist() == sorted(WNIDS * 3)
-    assert list_split(Path("in"), "val", nested=False).labels().tolist() == WNIDS
+    assert labels_of(Path("in"), "train", nested=False) == sorted(WNIDS * 3)
+    assert labels_of(Path("in"), "val", nested=False) == WNIDS
 
 
 def test_clutter_is_no_data_and_links_are_followed_once():
     root = write_photos(Path("photos/train"))
     write_photos(Path("photos/val"))
-    before = list_split(root.parent, "train", True).labels().tolist()
+    before = labels_of(root.parent, "train", True)
     write_photos(root, ["__MACOSX/animal", "animal/.ipynb_checkpoints"])
     for name in ".DS_Store", "animal/cat/._0.png", "animal/cat/Thumbs.db":
         (root / name).touch()
     (root / "vehicle").rename("away")
     (root / "vehicle").symlink_to(Path("away").resolve())
     (root / "animal/loop").symlink_to(root.resolve())
-    assert list_split(root.parent, "train", True).labels().tolist() == before == sorted(CLASSES * 6)
+    assert labels_of(root.parent, "train", True) == before == sorted(CLASSES * 6)
 
 
 @pytest.mark.parametrize(
@@ -145,13 +151,13 @@ def test_clutter_is_no_data_and_links_are_followed_once():
 def test_splits_are_no_concepts_however_they_are_spelled(names):
     for count, name in enumerate(names, 1):
         write_photos(Path("photos", name), count=count)
-    assert list_split(Path("photos"), "train", True).labels().tolist() == CLASSES
-    assert list_split(Path("photos"), "val", True).labels().tolist() == sorted(CLASSES * 2)
+    assert labels_of(Path("photos"), "train", True) == CLASSES
+    assert labels_of(Path("photos"), "val", True) == sorted(CLASSES * 2)
 
 
 def test_a_train_can_be_a_class_and_splits_below_the_top_are_refused():
     classes = ["bullet train", "test tube", "train/steam", "vehicle/train"]
-    assert list_split(write_photos(Path("things"), classes, 1), "train", True).labels().tolist() == classes
+    assert labels_of(write_photos(Path("things"), classes, 1), "train", True) == classes
     with pytest.raises(UserError, match=r"cat/train and .*cat/val are splits"):
         list_split(write_photos(Path("pets"), ["cat/train", "cat/val", "dog/train", "dog/val"], 1), "train", True)
 
@@ -210,18 +216,18 @@ def test_an_ambiguous_folder_is_refused_before_caching_and_one_flag_takes_it(tin
     assert "3 concepts over 4 classes:\n  (top): men, women\n  men: men/shirts, men/shoes\n" in capsys.readouterr().out
 
 
-def test_an_empty_table_of_validation_labels_is_refused():
+def test_an_empty_table_of_validation_labels_is_named_and_leaves_nothing_to_score(capsys):
     write_photos(Path("in/train"), WNIDS)
     (write_photos(Path("in/val"), ["images"]) / "val_annotations.txt").touch()
-    with pytest.raises(UserError, match=r"val_annotations.txt gives no picture a class"):
-        list_split(Path("in"), "val", nested=False)
+    assert not labels_of(Path("in"), "val", nested=False)
+    assert "val_annotations.txt gives no picture a class" in capsys.readouterr().out
 
 
 def test_accents_match_however_they_are_encoded():
     decomposed = unicodedata.normalize("NFD", "café cat")
-    assert list_split(write_photos(Path("photos"), [decomposed], 1), "train", True).labels().tolist() == ["café cat"]
+    assert labels_of(write_photos(Path("photos"), [decomposed], 1), "train", True) == ["café cat"]
     Path("tree.json").write_text(json.dumps(TREE.children | {"animal": ["dog", decomposed]}))
-    assert concept_tree.from_json(Path("tree.json"), TREE.classes).children == TREE.children
+    assert from_json(Path("tree.json"), TREE.classes).children == TREE.children
 
 
 def test_folders_become_the_tree_and_a_lone_child_takes_its_parents_place():
@@ -233,7 +239,7 @@ def test_folders_become_the_tree_and_a_lone_child_takes_its_parents_place():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_hierarchy_reads_the_same_in_any_unicode(encoding):
     Path("tree.json").write_text(json.dumps(TREE.children, ensure_ascii=False, indent=1), encoding, newline="\r\n")
-    assert concept_tree.from_json(Path("tree.json"), TREE.classes).children == TREE.children
+    assert from_json(Path("tree.json"), TREE.classes).children == TREE.children
 
 
 @pytest.mark.parametrize(
@@ -249,7 +255,7 @@ def test_a_hierarchy_reads_the_same_in_any_unicode(encoding):
 def test_a_bad_hierarchy_is_refused_by_name(text, cause):
     Path("tree.json").write_text(text)
     with pytest.raises(UserError, match=f"tree.json.*{cause}"):
-        concept_tree.from_json(Path("tree.json"), TREE.classes)
+        from_json(Path("tree.json"), TREE.classes)
 
 
 @pytest.mark.parametrize("separator", ",;\t")

@@ -14,6 +14,7 @@ from helpers import (
     retag,
     scores,
     script,
+    stored,
     training,
     write_goods,
     write_networks,
@@ -28,11 +29,10 @@ from experiments.visual_prompting import VisualPrompting
 from model import VICIS
 from nanovicis.checkpoint import load_checkpoint
 from sample import Inference, Sampler
-from toy.judge import clean_pictures
-from toy.make_shapes import LABELS
+from toy.judge import HELD_OUT, clean_pictures
 
-ONE, TWO, THREE = (ROOT / f"tests/format{n}" for n in (1, 2, 3))
-RETRIEVING = "retrieval", "goods"
+ONE, TWO, THREE, FOUR = (ROOT / f"tests/format{n}" for n in (1, 2, 3, 4))
+RETRIEVING = "retrieval", "goods", "clusters", "tuned"
 KINDS = {"prompting": VisualPrompting, "transformations": Transformations}
 TRAINERS = {"prompting": "experiments/visual_prompting.py train", "transformations": "experiments/transformations.py"}
 STORED = [pytest.param(path, id=f"{path.parent.name}-{path.stem}") for path in sorted(ROOT.glob("tests/format*/*.pt"))]
@@ -46,6 +46,9 @@ def their_files(elsewhere):
     write_photos(Path("shop"), SHOP, count=10, suffix="bmp")
     write_pairs(Path("edits"))
     write_goods(Path("goods"))
+    Path("flat").mkdir()
+    for n, path in enumerate(sorted(Path("photos").rglob("*.bmp"))):
+        shutil.copy(path, f"flat/{n}.bmp")
 
 
 def recorded(ckpt):
@@ -74,12 +77,14 @@ def test_it_samples_the_same_and_so_does_its_export(home, toy, ckpt):
 
 @pytest.mark.parametrize("ckpt", STORED)
 def test_it_resumes_the_same(home, toy, ckpt, capsys):
-    data = {"toy": home / "toy", "transformations": "edits", "shop": "shop", "goods": "goods"}.get(ckpt.stem, "photos")
+    folders = {"toy": home / "toy", "transformations": "edits", "shop": "shop", "goods": "goods", "clusters": "flat"}
+    data = folders.get(ckpt.stem, "photos")
     flags = resume(ckpt, "--dataset", {"toy": "toy", "goods": "table"}.get(ckpt.stem, "folder"), "--data", data)
     script(*TRAINERS.get(ckpt.stem, "train.py").split(), *flags)
-    assert losses("run")[:40].equal(torch.load(ckpt)["training"]["losses"])
+    before = torch.load(ckpt)["training"]["losses"]
+    assert losses("run")[:40].equal(before["loss"] if ckpt.parent == FOUR else before)
     assert {int(state["step"]) for state in training("run")["state"]["adam"]["state"].values()} == {43}
-    if ckpt.stem != "toy" or ckpt.parent == THREE:  # an older toy goes on with other episodes
+    if ckpt.stem != "toy" or ckpt.parent in (THREE, FOUR):  # an older toy goes on with other episodes
         np.testing.assert_allclose(losses("run")[40:], recorded(ckpt)["losses"], rtol=2e-3)
     header, old, new = (line.split(",") for line in Path("run/log.csv").read_text().splitlines())
     assert len(header) == len(old) == len(new) and (old[0], new[0]) == ("40", "43")
@@ -88,14 +93,16 @@ def test_it_resumes_the_same(home, toy, ckpt, capsys):
 
 @pytest.mark.parametrize(
     "ckpt",
-    [ONE / "retrieval.pt", *(old / f"{name}.pt" for old in (TWO, THREE) for name in ("retrieval", "tiny", "paper"))],
+    [
+        ONE / "retrieval.pt",
+        *(old / f"{name}.pt" for old in (TWO, THREE) for name in ("retrieval", "tiny", "paper")),
+        *(FOUR / f"{name}.pt" for name in ("retrieval", "tuned", "clusters")),
+    ],
 )
 def test_it_scores_the_same_on_the_split_that_it_was_trained_with(ckpt, monkeypatch):
-    monkeypatch.setattr("nanovicis.evaluation.classifiers.SMALL", 0)  # the recorded scores are the linear probe's
+    monkeypatch.setattr("nanovicis.extras.judges.SMALL", 0)  # the recorded scores are the linear probe's
     table = scores(ckpt, "--data", "photos", *["--episodes", 20] * (ckpt.parent != ONE))
-    assert table["per_concept"] == pytest.approx(
-        recorded(ckpt)["per_concept"], abs=0 if "retrieval" in ckpt.stem else 1
-    )
+    assert table["per_concept"] == pytest.approx(recorded(ckpt)["per_concept"], abs=0 if ckpt.stem in RETRIEVING else 1)
     assert not any("cannot tell" in note for note in table["notes"])
 
 
@@ -105,25 +112,28 @@ def test_those_of_format_1_that_draw_are_scored_on_that_split_too(name):
     assert scores(ONE / f"{name}.pt", "--data", "photos", "--episodes", 2)["title"].startswith(f"{held_out} held-out")
 
 
-@pytest.mark.parametrize("folder", [ONE, TWO, THREE])
+@pytest.mark.parametrize("folder", [ONE, TWO, THREE, FOUR])
 def test_the_toy_is_scored_by_what_it_draws(home, toy, folder, monkeypatch):
-    def label(pictures):
-        """Only a clean picture gets its own labels."""
-        return np.array([clean.get(picture.numpy().tobytes(), [-1] * 4) for picture in pictures])
+    def results(self, prompts, samples, *flags, original=Sampler.results):
+        """The model runs, but every second picture gives way to the clean one of its query."""
+        [pictures] = original(self, prompts, samples, *flags)
+        rows = torch.cdist(prompts[0].features, features).argmin(1)
+        pictures[::2] = clean_pictures()[HELD_OUT][rows].repeat_interleave(samples, 0)[::2]
+        return [pictures]
 
-    clean = {picture.numpy().tobytes(): labels for picture, labels in zip(clean_pictures(), LABELS, strict=True)}
-    opened = open_model({"ckpt": folder / "toy.pt", "data": home / "toy", "flow_steps": 1})
-    monkeypatch.setattr("eval.toy_judge", label)
-    rows = evaluate(*opened, Scoring(episodes=2)).rows
-    assert (rows["one concept"]["accuracy"], rows["one concept, copy the query"]["accuracy"]) == (0, 100)
-
-
-def test_a_table_that_had_look_alikes_left_out_scores_the_same():
-    table = scores(THREE / "goods.pt", "--data", "goods", "--episodes", 5)
-    assert table["accuracy"] == pytest.approx(recorded(THREE / "goods.pt")["accuracy"])
+    sampler, dataset = open_model({"ckpt": folder / "toy.pt", "data": home / "toy", "flow_steps": 1})
+    features = sampler.frozen.features(clean_pictures()[HELD_OUT])
+    monkeypatch.setattr(Sampler, "results", results)
+    assert 50 <= evaluate(sampler, dataset, Scoring(episodes=2, queries=20)).rows["one concept"]["accuracy"] < 65
 
 
-@pytest.mark.parametrize("folder", [ONE, TWO, THREE])
+@pytest.mark.parametrize("folder", [THREE, FOUR])
+def test_a_table_that_had_look_alikes_left_out_scores_the_same(folder):
+    table = scores(folder / "goods.pt", "--data", "goods", "--episodes", 5)
+    assert table["accuracy"] == pytest.approx(recorded(folder / "goods.pt")["accuracy"])
+
+
+@pytest.mark.parametrize("folder", [ONE, TWO, THREE, FOUR])
 def test_an_export_and_a_fine_tuned_model_keep_the_split(folder):
     title = scores(folder / "retrieval.pt", "--data", "photos")["title"]
     script("export.py", "--ckpt", folder / "retrieval.pt", "--out", "small.pt")
@@ -182,3 +192,18 @@ def test_an_old_run_goes_on_when_its_encoder_has_moved():
 def test_an_old_run_that_began_from_nothing_is_not_taken_for_a_fine_tuning():
     flags = resume(TWO / "retrieval.pt", "--data", "photos", "--init", TWO / "tiny.pt")
     assert "did not begin from" in refusal("train.py", *flags)
+
+
+def test_a_fine_tune_of_an_old_checkpoint_keeps_its_hierarchy_and_its_attributes():
+    for name, data in ("tuned", "photos"), ("goods", "goods"):
+        torch.save((old := torch.load(FOUR / f"{name}.pt")) | {"data": data}, "old.pt")
+        script("train.py", "--init", "old.pt", "--steps", 1, "--out", f"run of {name}")
+        assert stored(f"run of {name}")["tree"] == old["tree"]
+
+
+def test_a_run_on_clusters_ranks_asks_for_labels_and_is_exported_without_its_centres():
+    ckpt = FOUR / "clusters.pt"
+    assert len(Sampler.load(ckpt).rank("photos/animal/cat", "flat/0.bmp", "flat")) == 100
+    assert "A score needs true labels" in refusal("eval.py", "--ckpt", ckpt, "--data", "flat")
+    script("export.py", "--ckpt", ckpt, "--out", "new.pt")
+    assert b"centres" in ckpt.read_bytes() and b"centres" not in Path("new.pt").read_bytes()

@@ -17,10 +17,10 @@ import pytest
 import torch
 from helpers import ROOT, finish, script, start, toy_with_backgrounds
 
-from eval import Scoring, TreeBenchmark, held_out_images, make_judge, open_model, photo_scores, play
+from eval import Scoring, TreeBenchmark, held_out_images, make_judge, open_model, photo_scores, run_trials
 from nanovicis.datasets.concept_tree import TOP
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.finds_bursts]
 FASHION = os.environ.get("NANOVICIS_FASHION")
 
 
@@ -66,7 +66,7 @@ def test_tiny_draws_fashion_and_the_set_decides():
     photos, scoring, drawn = held_out_images(sampler, dataset), Scoring(episodes=100), []
     judge, benchmark = make_judge(dataset, photos, scoring), TreeBenchmark(dataset, photos, scoring)
     watching = judge._replace(label=lambda x: drawn.append(x) or judge.label(x), has_seen_queries=True)
-    results = play(sampler, benchmark, watching)["model"]
+    results = run_trials(sampler, benchmark, watching)["model"]
     shoes = benchmark.tree.leaves["shoes"]
     kept = [np.mean([found == shoe for shoe in shoes for found in results[above, shoe]]) for above in ("shoes", TOP)]
     print(accuracy := photo_scores(benchmark.tree, results)["per_concept"], kept)

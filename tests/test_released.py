@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import refusal, scores, script, seeded_by_name, weights, write_photos
+from helpers import latent, refusal, scores, script, seeded_by_name, weights, write_photos
 from PIL import Image
 
 from nanovicis import presets
 from nanovicis.datasets.images import read_images, to_pil
-from nanovicis.networks import authors_model as released
-from nanovicis.networks.authors_model import TAESD, ReleasedGenerator, ReleasedSetLearner
+from nanovicis.extras import authors_model as released
+from nanovicis.extras.authors_model import TAESD, ReleasedGenerator, ReleasedSetLearner
 from sample import Sampler
 
 SMALL = {"encoder_size": 32, "image_size": 32, "latent_size": 4, "feature_dim": 32, "set_width": 32, "width": 32}
@@ -100,7 +100,7 @@ def test_known_answers(inputs):
     """Recorded from this code as it matched the authors' at full size."""
     sampler = Sampler.load("model.pt", device="cpu")
     *context, query = to_pil(read_images([*sorted(inputs[0].iterdir()), inputs[1]], 32))
-    latents = sampler.latents(sampler.tokens(context), sampler.features([query]), 1, None, 0)
+    latents = latent(sampler, context, query)
     answers = [
         sampler.coordinates(context, query)[0],
         Sampler.load("model.pt", commonality=True).coordinates(context, query)[0],
@@ -125,7 +125,7 @@ def test_in_bf16_it_keeps_its_matrices_so_and_samples_nearly_the_same(inputs):
     exact, rounded = (Sampler.load("model.pt", device="cpu", precision=precision) for precision in ("fp32", "bf16"))
     assert rounded.model.generator.layers[0].ff.up_proj.weight.dtype == torch.bfloat16
     assert rounded.model.query_map.weight.dtype == torch.float32
-    one, other = (s.latents(s.tokens(inputs[0]), s.features(inputs[1:]), 1, None, 0) for s in (exact, rounded))
+    one, other = (latent(s, *inputs) for s in (exact, rounded))
     assert other.dtype == torch.float32 and 0 < (one - other).norm() / one.norm() < 0.1
     assert len(rounded.generate(*inputs, 1)) == len(rounded.coordinates(*inputs)) == 1
 

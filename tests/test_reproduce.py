@@ -1,17 +1,33 @@
 """experiments/reproduce.py, and the notebook."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, copy_of_the_code, finish, refusal, script, start
 
-from experiments.reproduce import verdict
+from experiments.reproduce import Job, verdict
 
 
 @pytest.mark.parametrize(("ours", "word"), [(16, "holds"), (14, "not shown"), (6, "not shown"), (4, "fails")])
 def test_a_claim_must_beat_its_control_by_the_joint_interval(ours, word):
     assert word in verdict({"a": ours, "a_ci": 3}, "a", {"b": 10, "b_ci": 4}, "b")
+
+
+def test_a_tie_holds_only_where_the_claim_says_so():
+    assert verdict({"a": 9, "a_ci": 3}, "a", {"b": 10}, "b", tie_holds=True) == "holds"
+    assert "fails" in verdict({"a": 6, "a_ci": 3}, "a", {"b": 10}, "b", tie_holds=True)
+
+
+def test_a_model_that_has_trained_further_is_scored_again(tiny, tiny_run):
+    def folder():
+        return Job("score", ["eval.py", "--ckpt", Path("run/ckpt.pt")], Path("out")).folder()
+
+    shutil.copytree(tiny_run, "run")
+    assert (first := folder()) == folder()
+    script("train.py", *tiny, "--out", "run", "--resume", "--steps", 7)
+    assert folder() != first
 
 
 def test_a_missing_folder_is_refused_before_anything_runs():
@@ -23,7 +39,7 @@ def test_the_page_has_a_row_for_all_of_the_paper_and_a_second_call_runs_nothing(
     flags = ["--steps", 20, "--episodes", 2, "--flow-steps", 2]
     script("experiments/reproduce.py", *flags)
     page = Path("runs/reproduce/paper.md").read_text("utf-8")
-    places = " ".join(re.findall(r"^\| ((?:Tab|Fig|App)[^|]*)", page, re.M))
+    places = " ".join(re.findall(r"^(?:\| )?((?:Tab|Fig|App)[^|\n]*)", page, re.M))
     for kind, numbers in ("Tab", "1234ABCDE"), ("Fig", "123456789AB"), ("App", "GI"):
         assert set(numbers) <= set("".join(re.findall(rf"{kind}\. (\w(?:, \w\b)*)", places)))
     assert "needs `--imagenet`" in page and "cut short by" in page

@@ -3,38 +3,35 @@
 import errno
 import json
 import os
-import re
 import shutil
 import signal
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from helpers import (
     CLASSES,
+    POSIX,
     ROOT,
     column,
     finish,
     free_port,
     losses,
     refusal,
-    scores,
     script,
     start,
     steps_done,
     torchrun,
     training,
     weights,
+    with_the_exercise,
     write_photos,
 )
 from PIL import Image
 
-import data
-from data import DATASETS
 from model import VICIS
 from nanovicis.checkpoint import load_checkpoint
 from nanovicis.distributed import prefetch
@@ -70,6 +67,7 @@ def assert_same_run(run, other):
     assert (one - two).norm() < 0.02 * one.norm()  # Adam's mean of the latest gradients
 
 
+@POSIX
 def test_a_run_that_is_killed_and_then_stopped_resumes_exactly(tiny, unbroken):
     for number in signal.SIGKILL, signal.SIGINT:
         process = start(TRAIN, *tiny, *LONG, "--out", "run", "--resume")
@@ -114,6 +112,7 @@ runpy.run_path({str(TRAIN)!r}, run_name="__main__")
         assert (torch.load(f"{rank} of 2.pt") - alone).norm() < 1e-4 * alone.norm()
 
 
+@POSIX
 def test_after_a_rank_dies_one_process_continues_the_same_run(tiny, unbroken):
     Path("rank.sh").write_text('echo $$ > pid$RANK; exec "$@"')
     launch = [*torchrun("--nproc_per_node=2", "--no-python"), "sh", "rank.sh", sys.executable]
@@ -175,6 +174,7 @@ def test_the_toy_resumes_exactly_with_its_fitted_autoencoder_and_muon(toy, monke
     torch.testing.assert_close(weights("run"), weights("unbroken"), atol=0, rtol=0)
 
 
+@POSIX
 def test_one_run_owns_a_folder_and_a_second_ctrl_c_ends_a_stuck_one(tiny):
     stuck = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import model, runpy, time; sys.argv.pop(0)\n"
     stuck += "model.VICIS.train = lambda self, on=True: on and (print('stuck', flush=True) or time.sleep(99)) or self\n"
@@ -250,14 +250,12 @@ def test_without_a_compiler_the_default_goes_on_and_the_flag_is_refused(tiny, mo
 
 
 def test_a_dataset_is_added_as_the_docs_say(common):
-    lines = re.search(r"```python\n(class Pets.*?)```", (ROOT / "docs/changing.md").read_text("utf-8"), re.S)[1]
-    exec(lines, names := dict(vars(data)))
+    clone = with_the_exercise("A dataset", "data.py")
     Path("pets").mkdir()
     for path in write_photos(Path("photos"), ["cat_tabby", "cat_manx", "dog_pug", "dog_husky"], 10).glob("*/*"):
         path.rename(f"pets/{path.parent.name}_{path.name}")
-    with mock.patch.dict(DATASETS, pets=names["Pets"]):
-        script("train.py", *common, "--dataset", "pets", "--data", "pets", "--latent-channels", 8)
-        assert scores("runs/pets/ckpt.pt")["title"].startswith("8 held-out photos, 3 concepts")
+    finish(start(clone / "train.py", *common, "--dataset", "pets", "--data", "pets", "--latent-channels", 8))
+    assert "8 held-out photos, 3 concepts" in finish(start(clone / "eval.py", "--ckpt", "runs/pets/ckpt.pt"))
 
 
 @pytest.mark.parametrize("fault", ["disk", "loss", "memory"])
@@ -294,7 +292,7 @@ def test_a_run_is_not_overwritten_or_resumed_with_other_settings(tiny, tiny_run)
 def test_hopeless_data_is_explained(tiny):
     assert "missing is not a folder" in refusal("train.py", *tiny, "--data", "missing")
     assert "make_shapes" in refusal("train.py", "--dataset", "toy")
-    assert "--dataset folder" in refusal("train.py", "--data", write_photos(Path("mine")))
+    assert "--dataset photos" in refusal("train.py", "--data", write_photos(Path("mine")))
     assert "--sets is 0: make it at least 1" in refusal("train.py", *tiny, "--sets", 0)
     assert "Cannot download" in refusal("train.py", *tiny, "--encoder", "not a name")
 

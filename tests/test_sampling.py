@@ -15,8 +15,7 @@ from PIL import Image
 from torch import nn
 
 from nanovicis.datasets import images
-from nanovicis.datasets.images import read_images
-from nanovicis.evaluation.retrieval import Gallery
+from nanovicis.extras.retrieval import Gallery
 from sample import Sampler
 
 
@@ -129,11 +128,12 @@ def test_guidance_that_is_no_number_is_refused(flags, tiny_run):
 def test_retrieval_prefers_a_close_second_to_a_repeat_but_not_a_far_one():
     latents = torch.tensor([[1.0, 0], [1, 0.1], [0, 1]])
     rows = np.arange(3)
-    gallery = Gallery(
-        SimpleNamespace(rows=rows, files=SimpleNamespace(digests=rows, items=rows), latents=latents.__getitem__)
-    )
-    assert gallery.nearest(latents[[0] * 4], [[]] * 4) == [0, 0, 0, 0]
-    assert gallery.nearest(latents[[0] * 4], [[]] * 4, repeat_cost=0.2) == [0, 1, 0, 1]
+    files = SimpleNamespace(digests=rows, items=rows, thumbnails=np.uint8(100 * rows)[:, None].repeat(images.CELLS, 1))
+    frozen = SimpleNamespace(config=SimpleNamespace(pull=0))
+    photos = SimpleNamespace(rows=rows, files=files, frozen=frozen, latents=latents.__getitem__)
+    for is_varied, expected in (False, [0, 0, 0, 0]), (True, [0, 1, 0, 1]):
+        gallery = Gallery(photos, is_varied)
+        assert gallery.choose(gallery.by_latent.similarities(latents[[0] * 4], [[]] * 4)) == expected
 
 
 def test_retrieval_names_its_photos_and_reuses_the_features_of_training(home, retrieval_run, flags, capsys):
@@ -167,10 +167,13 @@ def test_the_command_prints_the_ranking_and_draws_the_best_but_no_input(home, re
     context, query = [photos / "animal/cat/1.png", photos / "vehicle/bus/1.png"], photos / "vehicle/bus/0.png"
     ranked = [path for path, _ in Sampler.load(ckpt).rank(context, query, photos)]
     shown = []
-    monkeypatch.setattr(images, "read_images", lambda paths, size: shown.append(paths) or read_images(paths, size))
+    monkeypatch.setattr("nanovicis.extras.retrieval.grid", lambda rows, *x: shown.extend(rows) or images.grid(rows, *x))
     script("sample.py", "--ckpt", ckpt, "--context", *context, "--query", query, "--rank", photos)
     assert re.findall(r"^ *-?\d+\.\d{3}  (.*)$", capsys.readouterr().out, re.M) == list(map(str, ranked))
-    assert shown[-1] == [path for path in ranked if path not in [*context, query]][:8]
+    best, neighbours = ([picture.info["path"] for picture in row[3]] for row in shown)
+    assert best == [path for path in ranked if path not in [*context, query]][:8]
+    assert shown[1][0] == "plain neighbours" and len(set(neighbours) - {query}) == 8
+    assert {path.parent for path in neighbours} == {query.parent}
     assert pictures_in("samples") == ["ranked.png"]
 
 
@@ -202,3 +205,17 @@ def test_a_gallery_is_not_replaced_by_what_is_found_in_it(home, retrieval_run, f
     script("sample.py", *flags, "--gallery", home / "my photos/val")
     assert "would replace photos of the gallery" in refusal("sample.py", *flags, "--gallery", "samples", "--samples", 2)
     assert len(pictures_in("samples")) == 9
+
+
+def test_two_sets_and_queries_are_drawn_alike_from_python_and_the_command_line(home, flags, retrieval_run):
+    other = home / "my photos/val/vehicle", home / "my photos/val/vehicle/bus/0.png"
+    script("sample.py", *flags, "--samples", 2)
+    height = Image.open("samples/grid.png").height
+    script("sample.py", *flags, "--context", other[0], "--query", other[1], "--samples", 2)
+    sampler = Sampler.load(flags[1])
+    both = sampler.generate([flags[3], other[0]], [flags[5], other[1]], 2)
+    assert both[1].tobytes() == Image.open("samples/1.png").tobytes() and Image.open("samples/grid.png").height > height
+    assert both != sampler.generate([flags[3]], [flags[5]], 2) == sampler.generate(flags[3], flags[5], 2)
+    assert "its own query" in refusal("sample.py", *flags, "--query", other[1])
+    retrieval = ["--ckpt", retrieval_run / "ckpt.pt", "--gallery", other[0]]
+    assert "one query" in refusal("sample.py", *flags, *retrieval, "--context", other[0], "--query", other[1])

@@ -13,6 +13,7 @@ import torch
 from helpers import (
     ROOT,
     finish,
+    list_split,
     losses,
     refusal,
     retag,
@@ -28,14 +29,16 @@ from PIL import Image
 
 from eval import Scoring, TreeBenchmark, held_out_images, open_model
 from nanovicis.datasets import duplicates
-from nanovicis.datasets.folders import list_images, list_split
-from nanovicis.datasets.images import CELLS
-from nanovicis.evaluation.classifiers import linear_probe
+from nanovicis.datasets.feature_cache import Cache
+from nanovicis.datasets.folders import list_images
+from nanovicis.datasets.images import CELLS, read_images
+from nanovicis.extras.judges import cnn_judge, linear_probe
 
 
 def test_the_context_steers_retrieval_and_two_ranks_score_as_one(home, retrieval_run):
     flags = ["--ckpt", retrieval_run / "ckpt.pt", "--cache", home / "cache", "--episodes", 30, "--device", "cpu"]
     flags += [
+        "--keep-bursts",
         "--pull",
         0,
     ]  # the stand-in classes lie apart along any direction, so the pull would keep them under any set
@@ -63,7 +66,7 @@ def test_predictions_are_scored_from_the_command_line():
 
 @pytest.mark.parametrize(("small", "judge"), [(64, "a small CNN"), (0, "a linear probe")])
 def test_a_drawing_model_beats_its_control_under_either_judge(learned_run, monkeypatch, small, judge):
-    monkeypatch.setattr("nanovicis.evaluation.classifiers.SMALL", small)
+    monkeypatch.setattr("nanovicis.extras.judges.SMALL", small)
     table = scores(learned_run / "ckpt.pt")
     assert judge in table["title"]
     assert table["per_concept"] > 85 > 60 > table["rows"]["wrong context"]["per_concept"]
@@ -213,7 +216,7 @@ def test_the_search_finds_near_duplicates_of_others_and_of_earlier_ones(monkeypa
     copies[50:, 7] += 20  # one cell that differs clearly makes another photo
     assert duplicates.near_duplicates(copies, others).tolist() == [True] * 50 + [False] * 50
     both = np.concatenate([others, copies])
-    assert np.flatnonzero(duplicates.near_duplicates(both, others[:0], True)).tolist() == list(range(300, 350))
+    assert np.flatnonzero(duplicates.near_duplicates(both, others[:0])).tolist() == list(range(300, 350))
 
 
 def test_a_node_that_is_held_out_never_trains_and_gets_its_own_rows(train, capsys):
@@ -241,7 +244,7 @@ def test_without_its_val_folder_a_model_is_not_scored_on_training_photos(home, t
     train()
     assert held_out() == 60
     shutil.rmtree("photos/val")
-    assert "trained on every photo in" in refusal("eval.py", "--ckpt", "run/ckpt.pt")
+    assert "no held-out photo that is new to the model" in refusal("eval.py", "--ckpt", "run/ckpt.pt")
 
 
 def test_a_class_outside_the_tree_is_named_and_neither_counted_nor_retrieved(home, train, capsys):
@@ -277,3 +280,25 @@ def test_a_val_folder_that_cannot_be_used_does_not_stop_training(train, capsys):
     write_photos(Path("photos"), ["val"], seed=1)
     train("--final-score")
     assert "has no validation set" in capsys.readouterr().out and len(losses("run")) == 6
+
+
+@pytest.mark.parametrize("preset", ["toy", "tiny", "retrieval"])
+def test_an_untrained_model_does_not_beat_its_wrong_context(toy, tiny, common, preset):
+    flags = {"toy": toy, "tiny": tiny, "retrieval": [*common, "--latent-channels", 8]}[preset]
+    script("train.py", *flags, "--steps", 1, "--lr", 1e-12, "--muon-lr", 0, "--out", "run")
+    table = scores("run/ckpt.pt", "--episodes", 10 if preset == "toy" else 40, "--queries", 20)
+    if preset == "toy":
+        assert table["accuracy"] <= table["rows"]["one concept, wrong context"]["accuracy"] + table["accuracy_ci"]
+    else:
+        assert "does not beat the control `wrong context`" in table["notes"][0]
+
+
+def test_the_cnn_tells_left_from_right():
+    rng = np.random.default_rng(0)
+    for n in range(120):
+        pixels = rng.integers(100, size=(16, 16), dtype=np.uint8)
+        pixels[:, 8 * (n % 2) :][:, :8] += 100
+        Image.fromarray(pixels).save(f"{n:03}.png")
+    files, sides = list_images(Path()), np.arange(120)[:, None] % 2
+    judge = cnn_judge(files, sides, 16, Cache(Path("cache")))
+    assert (judge(read_images(files, 16)) == sides).mean() > 0.95

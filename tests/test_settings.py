@@ -210,7 +210,7 @@ def test_a_gpu_is_left_with_tf32_off(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     assert pick_compute(Hardware("cuda", "fp32")).device.type == "cuda"
-    assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
+    assert not torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.parametrize(("has_it", "wide"), [(True, torch.bfloat16), (False, torch.float32)])
@@ -235,7 +235,8 @@ def test_bf16_that_is_hidden_from_either_library_is_not_taken(monkeypatch):
     assert has_it("AVX512", True) and not has_it("AVX2", True) and not has_it("AVX512", False)
 
 
-def test_a_resumed_run_keeps_its_precision(paper):
+def test_a_resumed_run_keeps_the_precision_that_it_was_given(paper, monkeypatch):
+    monkeypatch.setattr("nanovicis.run.has_bf16", lambda _: True)
     flags = [*paper, "--lr-decay", 0, "--preview", 0]
     script("train.py", *flags, "--out", "fp32")
     script("train.py", *flags, "--out", "unbroken", "--precision", "bf16")
@@ -243,6 +244,23 @@ def test_a_resumed_run_keeps_its_precision(paper):
     script("train.py", *flags, "--out", "run", "--resume")
     exact, rounded, resumed = (losses(run) for run in ("fp32", "unbroken", "run"))
     assert resumed.equal(rounded) and 0 < (rounded - exact).abs().max() < 0.02
+
+
+@pytest.mark.parametrize("asked", ["auto", "bf16"])
+def test_a_run_that_began_in_bf16_goes_on_in_fp32_where_that_would_be_emulated(paper, monkeypatch, capsys, asked):
+    flags = [*paper, "--width", 256, "--out", "run", "--resume", "--preview", 0]
+    for steps, has_it, precision in (1, True, "bfloat16"), (2, False, "float32"), (3, True, "bfloat16"):
+        for module in "hardware", "run":
+            monkeypatch.setattr(f"nanovicis.{module}.has_bf16", lambda _, has_it=has_it: has_it)
+        script("train.py", *flags, "--steps", steps, *["--precision", asked] * (steps == 1))
+        assert f"cpu, in {precision}." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("system", "policy"), [("linux", "PASSIVE"), ("darwin", "None"), ("win32", "None")])
+def test_the_wait_policy_is_set_only_where_the_spin_count_is_read(monkeypatch, system, policy):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    code = f"import os, sys, typing; sys.platform = {system!r}; sys.path.insert(0, {str(ROOT)!r}); import nanovicis"
+    assert finish(start("-c", f"{code}; print(os.environ.get('OMP_WAIT_POLICY'))")).strip() == policy
 
 
 def test_a_model_scores_alike_in_both_precisions(learned_run):

@@ -25,6 +25,7 @@ from nanovicis.checkpoint import load_checkpoint
 from nanovicis.datasets import concept_tree
 from nanovicis.datasets.folders import list_images
 from nanovicis.datasets.images import read_images
+from nanovicis.extras.hierarchies import place
 from nanovicis.hardware import wrap_blocks
 from nanovicis.networks.dinov2 import Classifier, DINOv2
 from nanovicis.networks.sd_vae import VAE
@@ -86,7 +87,7 @@ def test_wordnet_gives_the_tree_and_places_unseen_classes():
     classes = [names[name] for name in ("pug.n.01", "collie.n.01", "lion.n.01", "tiger.n.02", "ambulance.n.01")]
     tree = concept_tree.from_wordnet(classes).restrict(classes)
     assert tree.children["carnivore.n.01"] == ["big_cat.n.01", "dog.n.01"]
-    assert concept_tree.place(tree, "n02084732") == "dog.n.01"  # pooch, which is not in ImageNet-1k
+    assert place(tree, "n02084732") == "dog.n.01"  # pooch, which is not in ImageNet-1k
 
 
 def test_imagenet_trains_is_scored_and_answers_two_objects(home, tiny):

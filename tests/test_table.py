@@ -15,14 +15,15 @@ import torch
 from helpers import losses, refusal, scores, script
 from PIL import Image
 
-from data import AttributeEpisodes, Source, held_out_files, open_dataset, training_files
+from data import AttributeEpisodes, for_training, read
 from eval import AttributeBenchmark, Scoring, held_out_images, open_model
 from nanovicis.checkpoint import load_checkpoint
 from nanovicis.cli import from_flags
-from nanovicis.datasets import tables
 from nanovicis.datasets.attributes import Attributes
 from nanovicis.datasets.feature_cache import Cache
-from nanovicis.evaluation.retrieval import Gallery
+from nanovicis.datasets.sources import Past, Source
+from nanovicis.evaluation.neighbours import Index
+from nanovicis.extras import tables
 from nanovicis.files import UserError
 from sample import Sampler
 
@@ -55,12 +56,12 @@ def rows():
 
 
 def shop(**source):
-    return open_dataset(from_flags(Source, {"dataset": "table", "data": "shop"} | source), Cache(Path("cache")))
+    return read(from_flags(Source, {"dataset": "table", "data": "shop"} | source), Past())
 
 
 def listed(split="train", **source):
-    files = shop(**source).listing(split)
-    return {files.path(row).stem: json.loads(label) for row, label in enumerate(files.labels())}
+    files = shop(**source).files.of_split(split)
+    return {files.path(row).stem: json.loads(label) for label, rows in files.classes.items() for row in rows}
 
 
 def expected(rows):
@@ -385,7 +386,7 @@ def test_a_column_of_one_name_for_every_item_costs_one_lookup_a_row(rows, monkey
     )
     found, find = [], tables.Names.find
     monkeypatch.setattr(tables.Names, "find", lambda *inputs: found.append(find(*inputs)) or found[-1])
-    assert len(shop().listing("train")) == 36 and len({id(paths) for paths in found if len(paths) > 1}) == 1
+    assert len(shop().files) == 36 and len({id(paths) for paths in found if len(paths) > 1}) == 1
 
 
 def test_look_alikes_train_and_a_picture_with_conflicting_rows_does_not(rows, capsys):
@@ -393,10 +394,8 @@ def test_look_alikes_train_and_a_picture_with_conflicting_rows_does_not(rows, ca
         Image.new("RGB", (9, 9), (99, 99, 99 + n)).save(Path("shop", row[0]))
     for row in rows[13], rows[20], rows[30]:
         shutil.copy(Path("shop", rows[12][0]), Path("shop", row[0]))
-    dataset = shop()
-    files = training_files(dataset)
-    dataset.seen = dataset.seen.adding(files)
-    used = {int(files.path(row).stem) for row in [*files.rows(), *held_out_files(dataset).rows()]}
+    dataset = for_training(shop(), Past(), Cache(Path("cache")), [], "")
+    used = {int(dataset.files.path(row).stem) for row in [*dataset.train.rows(), *dataset.held_out.rows()]}
     assert (
         used == set(range(36)) - {12, 13, 20, 30}
         and capsys.readouterr().out.count("3 row(s) that give one picture") == 1
@@ -410,7 +409,7 @@ def test_the_photos_of_an_item_stay_together_and_none_is_retrieved_for_another(t
     images = held_out_images(*open_model({"ckpt": "run/ckpt.pt"}))
     items = {row: int(images.files.path(row).stem) // 3 for row in images.rows.tolist()}
     assert set(Counter(items.values()).values()) == {3} and len(items) == 45
-    found = Gallery(images).neighbours(images.latents(list(items)), [[row] for row in items], 99)
+    found = Index(images, images.latents).neighbours(images.latents(list(items)), [[row] for row in items], 99)
     assert [{items[row] for row in rows} for rows in found] == [set(items.values()) - {item} for item in items.values()]
 
 
@@ -423,7 +422,7 @@ def test_a_wrong_context_never_agrees_on_the_concept_even_through_another_attrib
     sets = dataset.episodes((images := held_out_images(sampler, dataset)).files)
     for title in "note", "red", "blue", "blue+note":
         concept = sets.table.named(title)
-        trials = list(AttributeBenchmark(title, [concept], sets, images, Scoring()).draw(wrong_context=True))
+        trials = list(AttributeBenchmark([concept], sets, images, Scoring()).draw(wrong_context=True))
         assert len(trials) == 100 and all(sets.table.varying(trial.context) & set(concept) for trial in trials)
 
 

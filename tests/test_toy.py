@@ -9,14 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import finish, refusal, script, start, toy_with_backgrounds
+from helpers import finish, list_split, refusal, script, start, toy_with_backgrounds
 from PIL import Image
 
 from eval import Scoring, evaluate, open_model
 from nanovicis.checkpoint import load_checkpoint
 from nanovicis.datasets import concept_tree
 from nanovicis.datasets.feature_cache import Images
-from nanovicis.datasets.folders import list_split
 from toy import make_fashion
 from toy.judge import clean_pictures
 
@@ -30,7 +29,7 @@ def test_an_attribute_added_to_the_table_reaches_training_the_judge_and_the_scor
     assert "Drew 9450 pictures" in finish(start(clone / "toy/make_shapes.py"))
     finish(start(clone / "train.py", "--steps", 1, "--fit-steps", 1, "--no-final-score"))
     assert len(load_checkpoint("runs/toy/ckpt.pt")["tree"]["background"]) == 3
-    steps = "import sys; sys.path.insert(0, 'clone'); from data import Toy; print(Toy.steps_factor)"
+    steps = "import sys; sys.path.insert(0, 'clone'); from toy.judge import STEPS_FACTOR; print(STEPS_FACTOR)"
     assert finish(start("-c", steps)).strip() == "3.5"
     assert "not trained on the attributes" in refusal("eval.py", "--ckpt", "runs/toy/ckpt.pt")
 
@@ -46,8 +45,10 @@ def test_the_score_of_a_model_that_copies_its_query(home, toy, monkeypatch):
     script("train.py", *toy, "--hold-out", "shape+colour", "--out", "run", "--steps", 1)
     sampler, dataset = open_model({"ckpt": "run/ckpt.pt", "cache": home / "cache"})
     monkeypatch.setattr(Images, "features", lambda _, rows: 1.0 * clean_pictures()[np.asarray(rows)].flatten(1))
-    sampler.frozen.features, sampler.frozen.decode = lambda x: x.flatten(1), lambda x: x.view(-1, 3, 36, 36)
-    sampler.latents = lambda _, queries, samples, *__: queries.repeat_interleave(samples, dim=0)
+    sampler.frozen.features = lambda x: x.flatten(1)
+    sampler.results = lambda prompts, samples, *_: [
+        prompts[0].features.repeat_interleave(samples, 0).view(-1, 3, 36, 36)
+    ]
     table = evaluate(sampler, dataset, Scoring(episodes=5, queries=20)).rows
     assert table["held out: shape + colour"]["accuracy"] == 100 and "  shape + colour" not in table
     assert table["held out: shape + colour, chance"]["accuracy"] == 2
@@ -74,6 +75,6 @@ def test_fashion_is_downloaded_checked_and_sorted_into_its_tree(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["make_fashion.py", "--train", "2", "--val", "1"])
     make_fashion.main()
     files = list_split(Path("data/fashion"), "train", True)
-    assert len(files) == 20 and len(list_split(Path("data/fashion"), "val", True)) == 10
+    assert len(files.rows()) == 20 and len(list_split(Path("data/fashion"), "val").rows()) == 10
     assert Image.open(files[files.classes["shoes/sneaker"][0]]).getpixel((3, 3)) == 20 * 7
     assert len(concept_tree.from_folders(files.classes).children) == 4

@@ -1,4 +1,4 @@
-"""Which toy pictures are held out, and a judge that reads a picture's attributes by matching it to every clean one."""
+"""The toy as a dataset, and a judge that reads a picture's attributes by matching it to every clean one."""
 
 import math
 import zlib
@@ -10,12 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanovicis.datasets.attributes import Attributes
-from nanovicis.datasets.images import save_picture, sheet, to_pil
+from nanovicis.datasets.attributes import as_children, class_of
+from nanovicis.datasets.images import open_image, save_picture, sheet, to_pil
+from nanovicis.datasets.listing import Entry, Files
+from nanovicis.evaluation.judges import Judge
+from nanovicis.files import UserError
+from nanovicis.networks.base import to_bytes
 from nanovicis.networks.frozen import Frozen
-from nanovicis.networks.toy_vae import ground
-from toy.make_shapes import ATTRIBUTES, CELL, LABELS, Label, draw, values_of
+from nanovicis.networks.toy_vae import ground, moved
+from toy.make_shapes import ATTRIBUTES, CELL, LABELS, Label, draw, filename, values_of
 
+VALUES = {name: list(map(str, values)) for name, values in ATTRIBUTES.items()}
+STEPS_FACTOR = 3.5 ** max(0, len(ATTRIBUTES) - 4)  # on the preset's: a fifth attribute makes 25 concepts of 14
 NOISE = 0.2  # a pixel may be off by this much, of 1, before it counts against the picture
 
 
@@ -28,10 +34,19 @@ def is_held_out(label: Label) -> bool:
 HELD_OUT = np.array([is_held_out(label) for label in LABELS])
 
 
-def toy_table(queries: np.ndarray) -> Attributes:
-    """Contexts and targets are training pictures, whatever the `queries` are."""
-    values = {name: list(map(str, values)) for name, values in ATTRIBUTES.items()}
-    return Attributes(values, np.array(LABELS), np.flatnonzero(~HELD_OUT), queries)
+def list_toy(root: Path, known: dict[str, list[str]]) -> Files:
+    """Its rows are the LABELS. A trained model has its `known` concepts."""
+    if known and known != as_children(VALUES):
+        raise UserError("The checkpoint was not trained on the attributes of toy/make_shapes.py: train anew.")
+    entries = []
+    for row, label in enumerate(LABELS):
+        if not (path := root / filename(label)).is_file():
+            raise UserError(f"{path} is missing: run toy/make_shapes.py, or for photos pass --dataset photos.")
+        if row % 11 == 0 and open_image(path).tobytes() != draw(**values_of(label)).tobytes():  # a spot check
+            raise UserError(f"{path} is not what toy/make_shapes.py draws now: run that again.")
+        values = {name: str(value) for name, value in values_of(label).items()}
+        entries.append(Entry(path.name, class_of(values), "val" if HELD_OUT[row] else "train"))
+    return Files(root, entries)
 
 
 @cache
@@ -42,10 +57,12 @@ def clean_pictures() -> Tensor:
 
 
 @cache
-def templates() -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The clean pictures from 0 to 1, their squared lengths, their grounds, and their `cell_energies` above those."""
+def templates() -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The clean pictures from 0 to 1, their squared lengths, their grounds, the few numbers by which they differ from
+    those, and the `cell_energies` of that difference."""
     pixels = clean_pictures() / 255
-    return pixels, pixels.square().sum((1, 2, 3)), ground(pixels), cell_energies(pixels - ground(pixels))
+    objects = pixels - (grounds := ground(pixels))
+    return pixels, pixels.square().sum((1, 2, 3)), grounds, objects.flatten(1).to_sparse(), cell_energies(objects)
 
 
 def cell_energies(pixels: Tensor) -> Tensor:
@@ -63,9 +80,10 @@ def judge(images: Tensor) -> np.ndarray:
     """uint8 pictures (B, 3, H, W) -> labels (B, attributes). A label is all -1 unless its picture is a clean one."""
     if len(images) > 250:  # parts that fit the processor's cache are faster
         return np.concatenate([judge(part) for part in images.split(250)])
-    every, lengths, grounds, energies = templates()
+    every, lengths, grounds, objects, energies = templates()
     pixels = images / 255
-    nearest = (lengths - 2 * pixels.flatten(1) @ every.flatten(1).T).argmin(1)
+    products = objects @ pixels.flatten(1).T.contiguous() + grounds.flatten(1) @ pixels.sum((2, 3)).T
+    nearest = (lengths - 2 * products.T).argmin(1)
     clean = every[nearest]
     energy = energies[nearest].sum(1)
     inside = energies[nearest] > 0  # the object's cells
@@ -79,6 +97,17 @@ def judge(images: Tensor) -> np.ndarray:
     found = np.array([LABELS[row] for row in nearest.tolist()])
     found[(smeared | misdrawn | faint | stray).numpy()] = -1
     return found
+
+
+def toy_judge(image_size: int) -> Judge:
+    if image_size != 3 * CELL:
+        raise UserError(f"The toy's judge needs drawn pictures of --image-size {3 * CELL}.")
+    return Judge("the nearest clean picture", judge)
+
+
+def moved_pictures(rows: list[int], seed: int) -> Tensor:
+    """Queries off the grid: each is moved by up to two pixels."""
+    return to_bytes(moved(clean_pictures()[rows] / 255, torch.Generator().manual_seed(seed)))
 
 
 def check_autoencoder(frozen: Frozen, path: Path) -> str:

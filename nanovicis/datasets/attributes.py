@@ -3,21 +3,52 @@
 A concept is one to three attributes, and an instantiation is a value of each.
 """
 
+import json
 import math
 import random
 from bisect import bisect
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, combinations
+from itertools import accumulate, chain, combinations
 
 import numpy as np
 
+from nanovicis.datasets.listing import Files
 from nanovicis.files import UserError
 
 Concept = tuple[int, ...]  # attributes, by their places
+Values = dict[str, list[str]]  # attribute -> its values
 UNKNOWN = -1
 MOST_COMBINATIONS = 60  # of one size; with more attributes than that allows, concepts are smaller
+
+
+def class_of(values: dict[str, str]) -> str:
+    """A picture's class is its attributes, written as JSON."""
+    return json.dumps(values, ensure_ascii=False)
+
+
+def as_children(values: Values) -> dict[str, list[str]]:
+    """As a checkpoint keeps them, like a tree: each attribute is a concept over its values."""
+    return {name: sorted(f"{name} {value}" for value in values[name]) for name in sorted(values)}
+
+
+def label_rows(values: Values, *parts: Files) -> np.ndarray:
+    """Each picture's place among each attribute's values (rows, attributes)."""
+    places = {name: {value: i for i, value in enumerate(values[name])} for name in values}
+    labels = np.full((len(parts[0]), len(values)), UNKNOWN)
+    for label, rows in chain(*(files.classes.items() for files in parts)):
+        cells = json.loads(label)
+        labels[rows] = [places[name].get(cells.get(name), UNKNOWN) for name in values]
+    return labels
+
+
+def values_shown(values: Values, files: Files) -> Values:
+    """Those that some of the files have."""
+    columns = label_rows(values, files).T
+    return {
+        name: [values[name][i] for i in np.unique(x[x != UNKNOWN])] for name, x in zip(values, columns, strict=True)
+    }
 
 
 class Pool:
@@ -41,7 +72,7 @@ class Instantiation:
 
 
 class Attributes:
-    def __init__(self, values: dict[str, list[str]], labels: np.ndarray, examples: np.ndarray, queries: np.ndarray):
+    def __init__(self, values: Values, labels: np.ndarray, examples: np.ndarray, queries: np.ndarray):
         """`labels` (rows, attributes) are places among each attribute's `values`, or UNKNOWN.
 
         Contexts and targets come from the rows `examples`.
@@ -52,11 +83,6 @@ class Attributes:
         self.label_of: list[tuple[int, ...]] = list(map(tuple, labels.tolist()))
         self.examples = examples
         self.queries = queries
-
-    @property
-    def children(self) -> dict[str, list[str]]:
-        """As a tree's: each attribute is a concept over its values."""
-        return {name: sorted(f"{name} {value}" for value in self.values[name]) for name in sorted(self.names)}
 
     def title(self, concept: Concept) -> str:
         return " + ".join(self.names[attribute] for attribute in concept)

@@ -1,9 +1,8 @@
 """Concept trees. Inner nodes are concepts, their children are the concept's instantiations, and leaves are classes.
 
-A tree comes from WordNet (ImageNet), from nested folders, or from a JSON file of {concept: [children]}.
+A tree comes from WordNet (ImageNet), or from nested folders.
 """
 
-import json
 import re
 import textwrap
 import unicodedata
@@ -15,7 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from nanovicis.files import UserError, file_errors
+from nanovicis.files import UserError
 
 TOP = "(top)"  # the concept of a data folder itself
 
@@ -84,6 +83,10 @@ class Tree:
             survivors(root)
         return Tree(kept)
 
+    def without(self, node: str) -> "Tree":
+        """Less the classes below a node, if it has that."""
+        return self.restrict(set(self.classes) - set(self.leaves[node])) if node in self.leaves else self
+
 
 def from_paths(paths: Iterable[list[str]]) -> Tree:
     children: dict[str, list[str]] = {}
@@ -108,45 +111,6 @@ def imagenet_classes() -> dict[str, str]:
 
 def is_wnid(name: str) -> bool:
     return re.fullmatch(r"n\d{8}", name) is not None
-
-
-def class_id(name: str, known: Collection[str]) -> str:
-    """A class may be given by its synset name (tench.n.01) in place of its wnid."""
-    name = composed(name)
-    return name if name in known else imagenet_classes().get(name, name)
-
-
-def from_json(path: Path, classes: Collection[str] | None = None) -> Tree:
-    """Read {concept: [children]}, alone or under "direct" as in the authors' file.
-
-    Where the data's `classes` are given, each leaf must be one of them or a class of ImageNet.
-    """
-
-    def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        table: dict[str, Any] = {}
-        for key, value in pairs:
-            if table.setdefault(composed(key), value) != value:
-                raise ValueError(f"{key} is defined twice: join its two lists")
-        return table
-
-    with file_errors("read", path):
-        contents = path.read_bytes()
-    try:
-        table = json.loads(contents, object_pairs_hook=no_repeats)
-        if isinstance(table, dict) and isinstance(table.get("direct"), dict):
-            table = table["direct"]
-        if not isinstance(table, dict) or not table:
-            raise ValueError('write it as {"concept": ["child", "child"], ...}')
-        for concept, below in table.items():
-            if not (isinstance(below, list) and below and all(isinstance(child, str) for child in below)):
-                raise ValueError(f"{concept} needs a list of its children's names")
-        known = {*table, *(classes or ())}
-        tree = Tree({concept: [class_id(child, known) for child in below] for concept, below in table.items()})
-        if classes is not None and (unknown := set(tree.classes) - {*classes, *imagenet_classes().values()}):
-            raise ValueError(f"{min(unknown)} is no concept, no class of the data and no ImageNet class: correct it")
-    except ValueError as error:
-        raise UserError(f"Cannot use the hierarchy {path}: {error}.") from error
-    return tree
 
 
 @cache
@@ -175,7 +139,10 @@ def lineage(wnid: str) -> list[Any]:
         warnings.simplefilter("ignore")  # nltk warns of an unknown id, and returns None
         synset = wordnet().synset_from_pos_and_offset("n", int(wnid[1:])) if is_wnid(wnid) else None
     if synset is None:
-        raise UserError(f"The class {wnid} is not a WordNet id such as n01440764: try --dataset folder.")
+        raise UserError(
+            f"The folder {wnid} is no WordNet id: ImageNet needs a folder such as n01440764 for each class "
+            "(docs/data.md), and --dataset photos needs no labels."
+        )
     path = [synset]
     while parents := path[0].hypernyms() + path[0].instance_hypernyms():
         path.insert(0, min(parents, key=lambda parent: (-parent.max_depth(), parent.offset())))
@@ -184,28 +151,6 @@ def lineage(wnid: str) -> list[Any]:
 
 def from_wordnet(classes: Collection[str]) -> Tree:
     return from_paths([*(synset.name() for synset in lineage(wnid)), wnid] for wnid in classes)
-
-
-def place(tree: Tree, wnid: str) -> str | None:
-    """The lowest node of the tree that is, or in WordNet lies above, a class from elsewhere."""
-    if wnid in tree.leaves:
-        return wnid
-    names = (name for synset in lineage(wnid)[::-1] for name in (f"n{synset.offset():08}", synset.name()))
-    return next((name for name in names if name in tree.leaves), None)
-
-
-def grafted(tree: Tree, classes: Collection[str], place_foreign: bool) -> tuple[Tree, dict[str, str]]:
-    """The tree over other classes, and each leaf's class. WordNet can place those that it lacks (ImageNet-21k)."""
-    paths = {}
-    for label in classes:
-        node = place(tree, label) if place_foreign and is_wnid(label) else label
-        if node in tree.leaves:
-            paths[label] = tree.path(node) if node == label else [*tree.path(node), label]
-    # A class of the tree may now have new kinds below it; its own images then move down beside them.
-    parents = {path[-2] for path in paths.values()}
-    for label in parents & set(paths):
-        paths[label].append(f"{label} itself")
-    return from_paths(paths.values()), {path[-1]: label for label, path in paths.items()}
 
 
 Task = tuple[str, str]  # a concept, and the class of the query

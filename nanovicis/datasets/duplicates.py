@@ -8,9 +8,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from nanovicis.datasets.folders import Files
 from nanovicis.datasets.images import CELLS, GREY
+from nanovicis.datasets.listing import Files
+from nanovicis.distributed import leave_out, map_chunks, print0
+from nanovicis.files import UserError
 
 BLOCK = 128  # thumbnails that are looked up at once
 
@@ -20,24 +23,56 @@ IN_A_TYPICAL_CELL = 5  # the root mean square
 IN_ANY_CELL = 12  # less for a picture of low contrast
 
 
-def near_duplicates(thumbnails: np.ndarray, others: np.ndarray, of_each_other: bool = False) -> np.ndarray:
-    """Whether each is the same photo as its nearest among the `others`; or, `of_each_other`, as an earlier one."""
-    unknown = np.zeros((1, CELLS), np.uint8)  # so that there always is a nearest
-    candidates = np.concatenate([unknown, others, thumbnails] if of_each_other else [unknown, others])
-    those = torch.from_numpy(candidates).float() - 128  # small whole numbers, so the product below is exact
+def distinct(files: Files, is_tree: bool) -> Files:
+    """Files of the same bytes are one picture of their split. A table's must agree; a tree's may be of two classes."""
+    keys, count = files.keys + files.splits, len(files.rows())
+    files = files.only({label: rows[np.sort(np.unique(keys[rows], True)[1])] for label, rows in files.classes.items()})
+    if equal := count - len(rows := files.rows()):
+        print0(f"{equal} file(s) have the same bytes as another, and count once.")
+    _, places, counts = np.unique(keys[rows], return_inverse=True, return_counts=True)
+    disputed = rows[counts[places] > 1]  # they are of several classes
+    if not is_tree:
+        leave_out([files.path(row) for row in disputed], "row(s) that give one picture different values")
+        return files.keeping(np.setdiff1d(rows, disputed))
+    if len(disputed) > 10 + len(rows) / 10:
+        one, other, *_ = map(files.path, disputed[keys[disputed] == keys[disputed[0]]])
+        raise UserError(
+            f"{len(disputed)} photos lie in several folders, such as {one} and {other}, so these are no tree: pass "
+            "--dataset photos, which ignores folders, or write them as the columns of a CSV, for --dataset table."
+        )
+    return files
+
+
+def are_alike(these: Tensor, those: Tensor) -> Tensor:
+    """Whether thumbnails (..., CELLS) are of the same photo, pair by pair."""
+    these, those = torch.broadcast_tensors(these.float(), those.float())
+    greys = torch.cat([these[..., : GREY**2], those[..., : GREY**2]], dim=-1)
+    limit = (4 + (greys.amax(-1) - greys.amin(-1)) / 12).clamp(max=IN_ANY_CELL)
+    errors = these - those
+    is_close = (errors.square().mean(-1) <= IN_A_TYPICAL_CELL**2) & (errors.mean(-1).abs() <= IN_THE_MEAN)
+    return is_close & (errors.abs().amax(-1) <= limit)
+
+
+def near_duplicates(thumbnails: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Whether each is the same photo as its nearest among the `others` and the earlier ones. All ranks share the work.
+
+    Near-duplicates are about equally bright, so a block of them meets only the candidates that are.
+    """
+    candidates = torch.from_numpy(np.concatenate([others, thumbnails]))
+    brightness, order = (candidates.sum(1, dtype=torch.int32) / CELLS).sort(stable=True)
+    those = candidates[order].float() - 128  # small whole numbers, so the product below is exact
     lengths = those.square().sum(1)
-    found = []
-    for i, these in enumerate((torch.from_numpy(thumbnails).float() - 128).split(BLOCK)):
-        distances = torch.addmm(lengths, these, those.T, alpha=-2)
-        later = distances[:, 1 + len(others) + i * BLOCK :]  # each itself, and those after it
-        later += torch.full_like(later, torch.inf).triu()
-        nearest = those[distances.argmin(1)]
-        greys = torch.cat([these[:, : GREY**2], nearest[:, : GREY**2]], dim=1)
-        limit = (4 + (greys.amax(1) - greys.amin(1)) / 12).clamp(max=IN_ANY_CELL)
-        errors = these - nearest
-        is_close = (errors.square().mean(1) <= IN_A_TYPICAL_CELL**2) & (errors.mean(1).abs() <= IN_THE_MEAN)
-        found.append(is_close & (errors.abs().amax(1) <= limit))
-    return torch.cat(found).numpy()
+
+    def search(block: list[int]) -> list[bool]:
+        limits = brightness[[block[0], block[-1]]] + torch.tensor([-1, 1]) * (IN_A_TYPICAL_CELL + 0.1)
+        near = slice(*torch.searchsorted(brightness, limits).tolist())
+        distances = torch.addmm(lengths[near], those[block], those[near].T, alpha=-2)
+        nearest = distances.masked_fill_(order[near] >= order[block, None], torch.inf).min(1)
+        return (nearest.values.isfinite() & are_alike(those[block], those[near][nearest.indices])).tolist()
+
+    asked = torch.where(order >= len(others))[0]
+    found = map_chunks(search, asked.tolist(), BLOCK, "looking for near-duplicates")
+    return np.array(found, bool)[order[asked].argsort().numpy()]
 
 
 @dataclass(frozen=True)
@@ -49,11 +84,19 @@ class Seen:
     incomplete: bool = False  # it has also learned from photos of which nothing was kept
     hold_out: str = ""  # the concept that all of those runs held out
 
-    def adding(self, files: Files) -> "Seen":
+    def adding(self, files: Files, hold_out: str | None = None) -> "Seen":
+        """After a run on these files, which holds this concept out."""
         rows = files.rows()
+        if hold_out not in (None, self.hold_out):
+            is_first = not (len(self.digests) or self.incomplete)
+            return replace(self, hold_out=hold_out if is_first else "").adding(files)
         digests, first = np.unique(np.concatenate([files.digests[rows], self.digests]), return_index=True)
         thumbnails = np.concatenate([files.thumbnails[rows], self.thumbnails])[first]
         return replace(self, digests=digests, thumbnails=thumbnails)
+
+    def unseen(self, files: Files) -> Files:
+        """Those of which it has seen no photo, nor another of the same item."""
+        return files.keeping(~np.isin(files.items, files.items[np.isin(files.digests, self.digests)]))
 
     def state_dict(self) -> dict[str, object]:
         return vars(self) | {"digests": torch.from_numpy(self.digests), "thumbnails": torch.from_numpy(self.thumbnails)}
@@ -72,3 +115,12 @@ class Seen:
                 "files were not found: it cannot tell whether some of these photos are retagged or resized copies."
             ]
         return []
+
+
+def without_near_duplicates(files: Files, seen: Seen) -> Files:
+    """Of the photos that were seen, or of each other."""
+    rows = files.rows()
+    rows = rows[files.digests[rows].argsort(kind="stable")]  # so that names do not decide which of two stays
+    copies = near_duplicates(files.thumbnails[rows], seen.thumbnails)
+    leave_out([files.path(row) for row in rows[copies]], "near-duplicate(s) of other photos from the score")
+    return files.keeping(rows[~copies])

@@ -22,8 +22,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from nanovicis.datasets.folders import Files
-from nanovicis.datasets.images import CELLS, image_bytes, open_image, read_images, square, thumbnail
+from nanovicis.datasets.images import CELLS, LARGE, SHRUNK, image_bytes, open_image, read_images, square, thumbnail
+from nanovicis.datasets.listing import Files
 from nanovicis.datasets.shards import Shards
 from nanovicis.distributed import RANK, WORLD_SIZE, all_gather, on_rank0, prefetch, print0, progress
 from nanovicis.files import UserError, atomic_write
@@ -39,6 +39,14 @@ def hashed(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
+def stamp(path: str) -> int:
+    """It changes when a file does; the ctime catches an edit that keeps the mtime. A bucket's inodes do not last."""
+    with suppress(OSError):  # a broken link, which is reported with the other unreadable files
+        stat = os.stat(path)
+        path += f" {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    return int.from_bytes(hashlib.blake2b(os.fsencode(path), digest_size=8).digest(), "little", signed=True)
+
+
 class Output:
     """What the cache keeps of one frozen network: the encoder's tokens, or the autoencoder's latents, in float16."""
 
@@ -46,7 +54,7 @@ class Output:
         self.frozen = frozen
         self.role = role
         self.network = network = getattr(frozen, role)
-        name = hashed(network.digest(), role, network.size, frozen.compute.dtype(network.width))
+        name = hashed(network.digest(), role, network.size, frozen.compute.dtype(network.width), LARGE, SHRUNK)
         # The weights do not tell whether the code was edited, but its answer to a probe picture does. That is in fp32
         # whatever the precision, since bf16's rounding could hide an edit.
         blocks = np.random.RandomState(0).randint(256, size=(6, 8, 3), dtype=np.uint8)
@@ -111,16 +119,21 @@ class Cache:
 
     def identify(self, files: Files) -> None:
         """Fill in the digests and thumbnails of the files that were read before."""
+        rows, root = files.rows(), files.root.resolve()
+        rows = rows[files.digests[rows] == 0]
+        new = rows[files.stamps[rows] == 0]
+        paths = (f"{root}/{os.fsdecode(name)}" for name in files.names[new])
+        files.stamps[new] = on_rank0(lambda: list(map(stamp, progress(paths, "looking for changes", total=len(new)))))
         self.files.refresh()
-        rows = np.flatnonzero(self.files.has(files.stamps) & (files.digests == 0))
+        rows = rows[self.files.has(files.stamps[rows])]
         records = self.files.read(files.stamps[rows])
         files.digests[rows] = records["digest"]
         files.thumbnails[rows] = records["thumbnail"]
 
-    def read(self, files: Files, outputs: Sequence[Output] = ()) -> Files:
+    def read(self, files: Files, outputs: Sequence[Any] = ()) -> Files:
         """The readable files, with their digests and thumbnails, and with a row in each of the `outputs`."""
         self.identify(files)
-        rows = files.needed()
+        rows = files.rows()
         done = [files.digests[rows] != 0, *(output.shards.has(files.keys[rows]) for output in outputs)]
         todo = on_rank0(lambda: rows[~np.all(done, axis=0)])
         complaints: dict[int, str] = {}
@@ -133,7 +146,7 @@ class Cache:
         if complaints:
             print0("\n  ".join([f"Going on without {len(complaints)} unreadable file(s):", *complaints.values()]))
         files = files.keeping(np.setdiff1d(rows, list(complaints)))
-        if not files.classes:
+        if complaints and not files.classes:
             raise UserError(f"{files.root} holds no readable image: save them as JPEG or PNG.")
         return files
 
@@ -180,17 +193,16 @@ class Images:
         self.rows = self.files.rows()
         self.keys = self.files.keys
         self.stores = [output.shards for output in outputs]
-        needed = self.files.needed()
-        self.places = np.full(len(files), len(needed))  # of each row among the resident ones; out of range if none
-        self.places[needed] = np.arange(len(needed))
+        self.resident_keys = np.unique(self.keys[self.rows])
+        self.places = self.resident_keys.searchsorted(self.keys)  # of each row among them
         self.resident = {
-            store: store.read(self.keys[needed])
+            store: store.read(self.resident_keys)
             for store in self.stores
-            if len(needed) * store.record.itemsize < RESIDENT_BYTES
+            if len(self.resident_keys) * store.record.itemsize < RESIDENT_BYTES
         }
 
     def only(self, files: Files) -> "Images":
-        """A part of them."""
+        """A part of them. It still knows the others, by their rows."""
         part = copy.copy(self)
         part.files, part.classes, part.rows = files, files.classes, files.rows()
         return part

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,12 @@ from nanovicis.files import UserError, write_output
 
 Picture = str | Path | Image.Image
 FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF"]
+with suppress(ImportError):  # the toy runs without it
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+    FORMATS.append("HEIF")
+SUFFIXES = {"", *(suffix for suffix, name in Image.registered_extensions().items() if name in [*FORMATS, "MPO"])}
 TURN = Image.Transpose
 UPRIGHT = {  # by EXIF orientation
     2: TURN.FLIP_LEFT_RIGHT,
@@ -30,6 +37,7 @@ UPRIGHT = {  # by EXIF orientation
 BICUBIC = Image.Resampling.BICUBIC
 SRGB = ImageCms.createProfile("sRGB")
 MAX_PIXELS = 120_000_000
+LARGE, SHRUNK = 2_000_000, 512  # a picture of more pixels than the first gets a shorter side of the second
 GREY, COLOUR = 10, 3  # cells along a side of a thumbnail
 CELLS = GREY**2 + 2 * COLOUR**2
 warnings.filterwarnings("ignore", module="PIL")  # of broken EXIF data, and of sizes that we judge ourselves
@@ -53,6 +61,17 @@ def eight_bits(image: Image.Image) -> Image.Image:
             raise ValueError("its 32-bit pixels do not say which value is white; save it with 8 or 16 bits")
         return Image.fromarray((255 * values).round().astype(np.uint8))
     return image
+
+
+def shrunk_size(image: Image.Image) -> tuple[int, int]:
+    scale = min(1, SHRUNK / min(image.size))
+    return round(scale * image.width), round(scale * image.height)
+
+
+def shrunk(image: Image.Image) -> Image.Image:
+    if image.mode in ("1", "P", "PA") or "transparency" in image.info:  # indices and colour keys cannot be averaged
+        image = image.convert("RGBA")
+    return image.resize(shrunk_size(image), BICUBIC, reducing_gap=2)
 
 
 def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
@@ -88,7 +107,7 @@ def image_bytes(path: Path) -> bytes:
 
 
 def open_image(source: Picture, contents: bytes | None = None) -> Image.Image:
-    """A picture as a viewer shows it: upright, in sRGB, on white. A path and its PIL image give the same pixels.
+    """A picture as a viewer shows it: upright, in sRGB, on white, and shrunk if it is large.
 
     `contents` are the bytes of its file, if those have been read.
     """
@@ -101,9 +120,13 @@ def open_image(source: Picture, contents: bytes | None = None) -> Image.Image:
             image = Image.open(io.BytesIO(contents) if contents else Path(source).expanduser(), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
+        is_large = image.width * image.height > LARGE
+        if is_large and image is not source:  # a JPEG then decodes at a fraction of its size, and of the time
+            image.draft(None, shrunk_size(image))
         image.load()
         profile = image.info.get("icc_profile")
         image = eight_bits(upright(image))
+        image = shrunk(image) if is_large else image
         picture = in_srgb(image, profile)
         if image.has_transparency_data:
             picture = Image.composite(picture, Image.new("RGB", image.size, "white"), image.convert("RGBA"))
@@ -136,9 +159,16 @@ def save_picture(picture: Image.Image, path: Path, kind: str = "figure") -> None
     write_output(path, contents.getvalue(), kind)
 
 
+def drawable(text: str) -> str:
+    """Pillow's own font draws most other letters as boxes."""
+    return text.encode("ascii", "backslashreplace").decode()
+
+
 def sheet(headings: Sequence[str], rows: Sequence[tuple[str, Sequence[Sequence[Image.Image]]]]) -> Image.Image:
     """Rows of pictures, each with a title on its left and one group of pictures under every heading."""
     font = ImageFont.load_default(16)
+    headings = list(map(drawable, headings))
+    rows = [(drawable(title), groups) for title, groups in rows]
     side = rows[0][1][0][0].width
     side *= math.ceil(72 / side)  # small pictures are enlarged by a whole factor
     edges = [16 + int(max(font.getlength(title) for title, _ in rows))]
@@ -156,3 +186,13 @@ def sheet(headings: Sequence[str], rows: Sequence[tuple[str, Sequence[Sequence[I
             for x, picture in enumerate(group):
                 canvas.paste(picture.resize((side, side), Image.Resampling.NEAREST), (left + x * (side + 4), top))
     return canvas
+
+
+def grid(rows: Sequence[tuple[str, Any, Picture, Sequence[Picture]]], heading: str, size: int) -> Image.Image:
+    """A sheet of a (title, context, query, results) in each row."""
+
+    def show(*groups: Sequence[Picture]) -> list[list[Image.Image]]:
+        return [to_pil(read_images(group, size)) if group else [] for group in groups]
+
+    shown = [(title, show(context, [query], results)) for title, context, query, results in rows]
+    return sheet(["context", "query", heading], shown)

@@ -1,1 +1,1 @@
-"""What eval.py needs beside its loop: classifiers that judge, retrieval, and the table of scores."""
+"""What eval.py needs beside its loop: judges, plain neighbours, and the table of scores."""

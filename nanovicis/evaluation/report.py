@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from nanovicis.datasets.concept_tree import Tree
+from nanovicis.distributed import on_rank0, print0
 from nanovicis.files import write_json
 
 Results = dict[Any, list[Any]]  # each task's episodes
@@ -18,6 +21,8 @@ CONTROLS = {  # and what it means if a model does no better
     "wrong context": "nothing shows that it uses the set",
     "raw DINOv2 neighbours": "plain feature search would serve these photos as well",
 }
+PAPER_TOY = {"one concept": {"accuracy": 90.96, "entropy": 1.88}, "two concepts": {"accuracy": 90.57, "entropy": 1.77}}
+SHARED = {1: "one concept", 2: "two concepts", 3: "three concepts"}  # App. A's words for the attributes of a set
 FEWEST_EPISODES = 10  # of a task; with fewer, a bootstrap's interval is too narrow
 
 
@@ -44,6 +49,43 @@ def with_intervals(score: Callable[[Results], Scores], results: Results, draws: 
         for _ in range(draws)
     ]
     return scores | {f"{key}_ci": 1.96 * float(np.std([again[key] for again in redrawn])) for key in scores}
+
+
+def mean_scores(results: Results) -> Scores:
+    """Where each episode has its own scores, their mean."""
+    episodes = [episode for group in results.values() for episode in group]
+    return {key: mean(episode[key] for episode in episodes) for key in episodes[0]}
+
+
+def tree_rows(name: str, tree: Tree, score: Callable[[Results], Scores], results: Results) -> dict[str, Scores]:
+    """A row for all the results, then one for each child of the top concepts (Tab. B)."""
+    concepts = {concept for concept, _ in results}
+    groups: dict[str, Results] = defaultdict(dict)
+    for task, found in results.items():
+        top = next(node for node in tree.path(task[1]) if node in concepts)
+        groups[tree.instantiation(top, task[1])][task] = found
+    parts = {name: results} | {f"  {group}": groups[group] for group in sorted(groups) if group in tree.children}
+    return {row: with_intervals(score, some) for row, some in parts.items()}
+
+
+def attribute_rows(name: str, benchmark: Any, results: dict[str, Results]) -> dict[str, Scores]:
+    """For an `AttributeBenchmark`: a row for the model, one for each of its concepts, each control's, and chance."""
+    table, concepts, ours = benchmark.table, benchmark.concepts, results.pop("model")
+    rows = {name: with_intervals(mean_scores, ours)}
+    for concept in ours if 1 < len(ours) <= 10 else ():
+        row = rows[f"  {table.title(concept)}"] = with_intervals(mean_scores, {concept: ours[concept]})
+        for control in "wrong context", "raw neighbours":
+            episodes = results.get(control, {}).get(concept, ())
+            row[control.replace(" ", "_")] = mean(episode["accuracy"] for episode in episodes)
+    rows |= {f"{name}, {control}": with_intervals(mean_scores, some) for control, some in results.items()}
+    counts = list(map(len, table.values.values()))
+    rows[f"{name}, chance"] = {
+        "accuracy": mean(100 / len(table.concepts[concept]) for concept in concepts),
+        "entropy": mean(math.log(n) for concept in concepts for a, n in enumerate(counts) if a not in concept),
+    }
+    if counts == [5, 7, 9, 10] and "one of five wrong" in results and name in PAPER_TOY:  # as in Tab. A
+        rows[f"{name}, the paper"] = PAPER_TOY[name]
+    return rows
 
 
 def cell(scores: Scores, key: str) -> str:
@@ -77,7 +119,7 @@ class Report:
         """The rows that have controls, each with the accuracies of the chief ones beside it."""
         rows = {name: dict(row) for name, row in self.rows.items() if f"{name}, chance" in self.rows}
         for name, row in rows.items():
-            for control in "wrong context", "chance", "the paper":
+            for control in "one of five wrong", "wrong context", "chance", "the paper":
                 row[control] = self.rows.get(f"{name}, {control}", {}).get("accuracy", math.nan)
         return Report(self.title, rows, [*self.notes, "scores.json and eval.py have the other rows."]) if rows else self
 
@@ -87,20 +129,26 @@ class Report:
         write_json(path, next(iter(rows.values())) | table, "score")
 
 
-def verdict(score: Callable[[Results], Scores], played: dict[str, Results], held_out: float) -> str:
-    """What a table on photos shows, in a sentence. The model's results come first in `played`, then the controls'.
+def publish(report: Report, path: Path | None, briefly: bool = False) -> None:
+    print0(str(report.in_brief() if briefly else report))
+    if path:
+        on_rank0(lambda: report.save(path))
+
+
+def verdict(score: Callable[[Results], Scores], tried: dict[str, Results], held_out: float) -> str:
+    """What a table on photos shows, in a sentence. The model's results come first in `tried`, then the controls'.
 
     `held_out` is the usual number of photos in a class. A control meets the model on the tasks that both have.
     """
     if held_out < 5:
         return f"A usual class has {held_out:.0f} held-out photo(s), too few to tell whether the model works: add more."
-    ours = next(iter(played.values()))
+    ours = next(iter(tried.values()))
     lead = ""
     for name, meaning in CONTROLS.items():
-        if name not in played:
+        if name not in tried:
             continue
-        on_its_tasks = {task: ours[task] for task in played[name]}
-        both = [with_intervals(score, results) for results in (on_its_tasks, played[name])]
+        on_its_tasks = {task: ours[task] for task in tried[name]}
+        both = [with_intervals(score, results) for results in (on_its_tasks, tried[name])]
         if not all("per_concept_ci" in scores for scores in both):
             return f"It takes {FEWEST_EPISODES} --episodes to tell whether the model beats its controls."
         mine, theirs = (scores["per_concept"] for scores in both)
@@ -108,6 +156,6 @@ def verdict(score: Callable[[Results], Scores], played: dict[str, Results], held
         if mine - theirs <= math.hypot(*(scores["per_concept_ci"] for scores in both)):
             return f"The model does not beat the control `{name}` ({figures}), so {meaning}."
         lead = lead or f"The model beats the control `{name}` ({figures})"
-    if "wrong context" not in played:
+    if "wrong context" not in tried:
         return "Each concept lies above or below all others, so there is no wrong context to show that the set is used."
     return f"{lead}, so it does use the set."

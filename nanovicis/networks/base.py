@@ -1,4 +1,4 @@
-"""What a frozen network is, how weights get into a module, and two networks that need none."""
+"""What a frozen network is, how weights get into a module, and a network that needs none."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -89,23 +89,3 @@ class Pixels(Network):
 
     def decode(self, latents: Tensor) -> Tensor:
         return to_bytes((latents + 1) / 2)
-
-
-class PCA(Network):
-    """The autoencoder of preset `retrieval`. It reads a photo's feature, not its pixels, and cannot decode."""
-
-    def __init__(self, features: int, channels: int):
-        super().__init__(0, (channels, 1, 1))
-        if channels > features:
-            raise UserError(f"The encoder's features have {features} components: lower --latent-channels.")
-        self.mean = nn.Parameter(torch.zeros(features), requires_grad=False)
-        self.axes = nn.Parameter(torch.zeros(features, channels), requires_grad=False)
-
-    def fit(self, features: Tensor) -> None:
-        variances, axes = torch.linalg.eigh(features.T.cov())  # in rising order
-        channels = self.axes.shape[1]
-        self.mean.copy_(features.mean(0))
-        self.axes.copy_(axes[:, -channels:] / variances[-channels:].mean().sqrt())  # unit variance, as the noise
-
-    def encode(self, features: Tensor) -> Tensor:
-        return ((features - self.mean) @ self.axes)[..., None, None]

@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanovicis import legacy
 from nanovicis.files import UserError
 from nanovicis.hardware import Compute
-from nanovicis.networks.authors_model import TAESD, ReleasedEncoder
-from nanovicis.networks.base import PCA, Network, Pixels, restore
+from nanovicis.networks.base import Network, Pixels, restore
 from nanovicis.networks.dinov2 import DINOv2
 from nanovicis.networks.sd_vae import VAE
 from nanovicis.networks.toy_vae import Autoencoder
@@ -29,12 +27,18 @@ def make_network(name: str, config: Config, role: str) -> Network:
         case "toy", _:
             return Autoencoder(config.image_size, config.latent_channels, config.fit_steps)
         case "toy-1", _:
-            return legacy.CellAutoencoder(config.latent_channels)
+            from nanovicis.extras.legacy import CellAutoencoder
+
+            return CellAutoencoder(config.latent_channels)
         case "released", _:
+            from nanovicis.extras.authors_model import TAESD, ReleasedEncoder
+
             return ReleasedEncoder(config) if role == "encoder" else TAESD(config.image_size)
         case "pixels", "autoencoder":
             return Pixels(config.image_size)
         case "pca", "autoencoder":
+            from nanovicis.extras.retrieval import PCA
+
             return PCA(config.feature_dim, config.latent_channels)
         case _, "encoder":
             return DINOv2.load(name, config.encoder_size, config.layers)
@@ -84,11 +88,11 @@ class Frozen:
             raise UserError(f"--patch {config.patch} does not divide a latent's side, {side}: change one.")
         self.compute = compute
         self.device = compute.device
-        self.retrieves = isinstance(self.autoencoder, PCA)  # it cannot decode, so real photos are shown
+        self.retrieves = config.autoencoder == "pca"  # it cannot decode, so real photos are shown
         self.encoder.requires_grad_(False).eval().to(self.device)
         self.autoencoder.requires_grad_(False).eval().to("cpu" if self.retrieves else self.device)  # as the loader's
         self.outputs: dict[str, Any] = {}  # by role, where the cache keeps what it makes
-        # What a run reads off its training photos' features: their mean and deviation, and the centres of clusters.
+        # What a run reads off its training photos' features: their mean and deviation.
         self.fitted: dict[str, Any] = deepcopy(checkpoint["frozen"].get("fitted", {})) if checkpoint else {}
 
     def state_dict(self) -> dict[str, Any]:

@@ -11,33 +11,43 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
+from nanovicis.datasets.attributes import Values, class_of
 from nanovicis.datasets.concept_tree import composed
-from nanovicis.datasets.csv_files import Sheet, read_sheet
-from nanovicis.datasets.folders import SPLIT, Files, find_splits, leave_out, walk
-from nanovicis.distributed import print0
+from nanovicis.datasets.folders import SPLIT, find_splits, folders_of, walk
+from nanovicis.datasets.listing import Entry, Files
+from nanovicis.datasets.sources import Source
+from nanovicis.distributed import leave_out, print0
+from nanovicis.extras.csv_files import Sheet, read_sheet
 from nanovicis.files import UserError
 
 FEWEST, ENOUGH = 10, 40  # pictures of a value; between the two, it needs a 200th of the table
+FEWEST_IF_NAMED = 3  # in a column that --attributes names
 EMPTY = {"", "na", "n/a", "#n/a", "nan", "null"}
 SPLIT_HEADING = re.compile(r".*splits?|subset|set|.*partition", re.I)
 SPLIT_FLAG = re.compile(r"is.?(train|val|test).*", re.I)
 SPLIT_WORDS = {"dev": "val", "eval": "val", "evaluation": "val", "holdout": "val"}
 SPLIT_NUMBERS = {"0": "train", "1": "val", "2": "test"}
 
-Values = dict[str, list[str]]  # attribute -> its values
 
-
-class Entry(NamedTuple):
+class Row(NamedTuple):
     """What a row says of a picture."""
 
     path: str
     split: str | None
     cells: dict[str, str]  # heading in small letters -> text, for those that are not empty
+
+
+def values_in(classes: Iterable[str]) -> Values:
+    cells = [json.loads(label) for label in classes]
+    return {name: sorted({x[name] for x in cells if name in x}) for name in sorted({*chain(*cells)})}
+
+
+def from_children(children: dict[str, list[str]]) -> Values:
+    return {name: [child.removeprefix(f"{name} ") for child in children[name]] for name in children}
 
 
 def plain(text: str) -> str:
@@ -64,9 +74,9 @@ class Names:
                 self.by_tail[name].append(path)
 
     def find(self, cell: str) -> list[str]:
-        """By a path from the table's folder; or else by the end of a path; or else by a longer path."""
+        """By a path from the table's folder or from --data; or else by the end of a path; or else by a longer one."""
         name = posixpath.normpath(cell.replace("\\", "/"))
-        if exact := self.by_path.get(posixpath.normpath(posixpath.join(self.beside, name))):
+        if exact := self.by_path.get(posixpath.normpath(posixpath.join(self.beside, name))) or self.by_path.get(name):
             return [exact]
         return self.by_tail.get(plain(name)) or [self.by_path[tail] for tail in tails(name) if tail in self.by_path][:1]
 
@@ -132,11 +142,13 @@ def split_column(sheet: Sheet, candidates: Iterable[int]) -> int | None:
     return None
 
 
-def read_entries(root: Path, tables: Sequence[Path], attributes: Sequence[str]) -> tuple[list[Entry], dict[str, str]]:
+def read_rows(source: Source, attributes: Sequence[str]) -> tuple[list[Row], dict[str, str]]:
     """The rows that have a picture, and the spelling of each heading."""
-    if not (paths := list(walk(root))):
-        raise UserError(f"{root} holds no images: check --data.")
-    tops = {split: f"{folder.relative_to(root).as_posix()}/" for split, folder in find_splits(root).items()}
+    root, paths = source.data, walk(source.data)
+    tops = find_splits(folders_of(paths))
+    usual = ([root / top / "metadata.csv", root / top / "metadata.jsonl"] for top in ["", *tops.values()])
+    if not (tables := source.table or [table for both in usual for table in [*filter(Path.exists, both)][:1]]):
+        raise UserError(f"{root} has no metadata.csv: pass --table with the CSV of its pictures, or --dataset photos.")
     folder_splits = {path: split for path in paths for split, top in tops.items() if path.startswith(top)}
     entries, lost, overlong = [], [], []
     headings: dict[str, str] = {}
@@ -154,7 +166,7 @@ def read_entries(root: Path, tables: Sequence[Path], attributes: Sequence[str]) 
     for sheet in map(read_sheet, tables):
         # A table's path may say its split, as in val.csv or val/labels.csv. It then names only that folder's pictures.
         place = sheet.path.resolve()
-        place = place.relative_to(root) if place.is_relative_to(root) else Path(*place.parts[-2:])
+        place = place.relative_to(root) if place.is_relative_to(root) else Path(*place.parts[-min(len(tables), 2) :])
         its_split = next(filter(None, map(split_of, re.split(r"[/.]", place.as_posix())[::-1])), None)
         its_split = its_split if len(tables) > 1 else None
         its_paths = [path for path in paths if its_split and folder_splits.get(path) == its_split]
@@ -171,33 +183,32 @@ def read_entries(root: Path, tables: Sequence[Path], attributes: Sequence[str]) 
                 continue
             cells = {name: " ".join(row[i].split()) for name, i in columns.items() if row[i].casefold() not in EMPTY}
             if split is None:
-                entries.append(Entry(path, its_split or folder_splits.get(path), cells))
+                entries.append(Row(path, its_split or folder_splits.get(path), cells))
             else:
-                entries.append(Entry(path, split_of(row[split]) or SPLIT_NUMBERS.get(plain(row[split])), cells))
+                entries.append(Row(path, split_of(row[split]) or SPLIT_NUMBERS.get(plain(row[split])), cells))
+    if len(tables) > 1 and not any(entry.split for entry in entries):
+        raise UserError(f"Nothing says which split {tables[0]} is: call them train.csv and val.csv, or join them.")
     leave_out(overlong, "row(s) with more cells than headings")
     leave_out(lost, "row(s) with no picture")
     leave_out([path for path in paths if path not in named], "picture(s) with no row")
     return entries, headings
 
 
-def read_table(root: Path, tables: Sequence[Path], attributes: Sequence[str], known: Values) -> dict[str, Files]:
-    """The files of "train" and, if there is one, of "val". A picture's class is its attributes, written as JSON.
-
-    The `attributes` are the columns to use, or else all that can serve. A trained model has its `known` values.
-    """
-    entries, headings = read_entries(root, tables, attributes or list(known))
+def read_table(source: Source, concepts: dict[str, list[str]]) -> tuple[Files, Values]:
+    """The source's `attributes` are the columns to use, or else all that can serve. A model keeps its `concepts`."""
+    known, asked = from_children(concepts), {name.casefold() for name in source.attributes}
+    if known and asked and asked != {name.casefold() for name in known}:
+        raise UserError(f"The model has --attributes {' '.join(known)}: keep that, or fine-tune with --init.")
+    entries, headings = read_rows(source, source.attributes or list(known))
     splits = {entry.split for entry in entries} - {None}
-    if len(tables) > 1 and not splits:
-        raise UserError(
-            f"Nothing says which split {tables[0]} is: call the tables train.csv and val.csv, or join them."
-        )
-    used = {"train" if splits else None: "train", "val" if "val" in splits else "test": "val"}
+    val = "val" if "val" in splits else "test"
+    used: dict[str | None, str | None]
+    used = {"train": "train", val: "val"} if val in splits else {"train" if splits else None: None}
     leave_out([entry.path for entry in entries if entry.split not in used], "picture(s) of another split, or of none")
     entries = [entry for entry in entries if entry.split in used]
 
-    fewest = min(max(FEWEST, len(entries) // 200), ENOUGH)
+    fewest = min(max(FEWEST_IF_NAMED if asked else FEWEST, len(entries) // 200), ENOUGH)
     usable = {name: {plain(value): value for value in values} for name, values in known.items()}
-    asked = {name.casefold() for name in attributes}
     repeats = {}  # of each column that may name items, how many values repeat
     for name, heading in sorted(headings.items()):
         spellings = Counter(entry.cells[name] for entry in entries if name in entry.cells)
@@ -216,26 +227,23 @@ def read_table(root: Path, tables: Sequence[Path], attributes: Sequence[str], kn
         raise UserError(f"The column {min(unusable)} has no two values of {fewest} pictures each: leave it out.")
     if len(usable) < 2:
         raise UserError(
-            f"{tables[0]} gives {len(usable)} attribute(s), so a context would have nothing to say: "
+            f"The table of {source.data} gives {len(usable)} attribute(s), so a context would have nothing to say: "
             f"it needs two columns, each with two values of {fewest} pictures or more."
         )
     item = max((name for name in repeats if repeats[name]), key=repeats.__getitem__, default="")
     if item:
         print0(f"{headings[item]} names items: the photos of one stay on one side of the split.")
 
-    listed: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)  # split -> (path, class) -> item
-    blank = []
+    listed, blank = {}, []
     for entry in sorted(entries, key=lambda entry: entry.path):
         values = {name: usable[name].get(plain(entry.cells.get(name.casefold(), ""))) for name in sorted(usable)}
-        if values := {name: text for name, text in values.items() if text}:
-            label = json.dumps(values, ensure_ascii=False)
-            listed[used[entry.split]][entry.path, label] = (
-                plain(entry.cells[item]) if item in entry.cells else entry.path
-            )
+        if label := {name: text for name, text in values.items() if text}:
+            name = plain(entry.cells[item]) if item in entry.cells else entry.path
+            listed[entry.path, class_of(label), used[entry.split]] = name
         else:
             blank.append(entry.path)
     leave_out(blank, "picture(s) whose values are all rare or empty")
-    files = {split: Files(root, items) for split, items in listed.items()}
-    for split, items in listed.items():
-        files[split].items = np.unique(list(items.values()), return_inverse=True)[1]
-    return files
+    if not listed:
+        raise UserError(f"No picture in {source.data} has a value that the model knows: check the table.")
+    files = Files(source.data, [Entry(*key, name) for key, name in listed.items()])
+    return files, known or values_in(files.classes)

@@ -1,4 +1,6 @@
-"""Checkpoints of formats 1 to 3, converted as they load, and the networks that only they have."""
+"""Checkpoints of formats 1 to 4, converted as they load; the networks that only they have; and the photos of one
+that keeps too little of them.
+"""
 
 import csv
 import hashlib
@@ -6,7 +8,10 @@ import itertools
 import os
 import re
 import zlib
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +19,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Adapter, SetLearner, SiT, Sizes, Velocity, mlp
-from nanovicis.datasets.folders import Files
+from model import Adapter, SetLearner, SiT, Sizes, mlp
+from nanovicis.datasets.feature_cache import Cache
+from nanovicis.datasets.folders import list_classes, list_images
 from nanovicis.datasets.images import CELLS
+from nanovicis.datasets.listing import Files
+from nanovicis.distributed import on_rank0
+from nanovicis.extras.hierarchies import splits_of
+from nanovicis.files import UserError
 from nanovicis.networks.base import Network, to_bytes
 from nanovicis.presets import PRESETS, RELEASED
 
@@ -89,26 +99,56 @@ def from_format_3(old: Contents) -> Contents:
     return new
 
 
-UPGRADES = [from_format_1, from_format_2, from_format_3]
+def from_format_4(old: Contents) -> Contents:
+    """A run on clusters keeps its tree and its photos' classes, which are all that it needs to go on."""
+    old["frozen"].get("fitted", {}).pop("centres", None)
+    if training := old.get("training"):
+        training["precision"] = training["precision"].replace("mixed", "auto")
+        training["photos"] = None if old["dataset"] == "toy" else training["photos"]
+    return old
+
+
+UPGRADES = [from_format_1, from_format_2, from_format_3, from_format_4]
 
 
 def trained_by_name(files: Files, has_val: bool) -> tuple[Files, str]:
     """The part of a folder that format 1 trained on, and its fingerprint. File names decided the split."""
     kept = []
     fingerprint = hashlib.sha256()
-    for _, group in itertools.groupby(range(len(files)), lambda row: files.names[row].rpartition(b"/")[0]):
+    base = splits_of(files).get("train", "")
+    for _, group in itertools.groupby(files.rows().tolist(), lambda row: files.names[row].rpartition(b"/")[0]):
         rows = list(group)
         training = [row for row in rows if zlib.crc32(files.names[row].rpartition(b"/")[2]) % 5]
         rows = rows if has_val or len(training) < 3 else training
         for start in range(0, len(rows), 512):
             paths = [os.fsdecode(files.names[row]) for row in rows[start : start + 512]]
             sizes = [(path.stat().st_size,) if path.exists() else () for path in map(files.root.joinpath, paths)]
-            fingerprint.update(ascii([paths, sizes]).encode())
+            fingerprint.update(ascii([[path.removeprefix(base) for path in paths], sizes]).encode())
         kept += rows
-    return files.keeping(np.array(kept)), fingerprint.hexdigest()
+    return files.keeping(np.array(kept, int)), fingerprint.hexdigest()
 
 
-def find_photos(checkpoint: Contents, listings: list[Files]) -> None:
+def find_seen_photos(checkpoint: Contents, folders: list[Path], cache: Cache) -> None:
+    """An export keeps no thumbnails of its photos, so they are made again from those files that are still there."""
+
+    def training_split(folder: Path) -> Files:
+        if checkpoint["dataset"] not in ("folder", "imagenet"):
+            return list_images(folder)
+        files = Files(folder, list_classes(folder, nested=checkpoint["dataset"] == "folder")).of_split("train")
+        return files.of_classes(filter(None, files.classes)) if checkpoint.get("fingerprint") else files
+
+    listings = []
+    for folder in {folder.resolve(): folder for folder in folders}.values():
+        with suppress(UserError):
+            listings.append(cache.read(on_rank0(partial(training_split, folder))))
+    match_fingerprint(checkpoint, listings)
+    for files in listings:
+        checkpoint["seen"] = checkpoint["seen"].adding(
+            files.keeping(np.isin(files.digests, checkpoint["seen"].digests))
+        )
+
+
+def match_fingerprint(checkpoint: Contents, listings: list[Files]) -> None:
     """Format 1 kept only a fingerprint of its photos' names and sizes. Give it those of the listing that has it."""
     if not (fingerprint := checkpoint.pop("fingerprint", None)):
         return
@@ -142,16 +182,6 @@ class LightSetLearner(SetLearner):
 def light_networks(sizes: Sizes) -> tuple[nn.Module, nn.Module, nn.Module]:
     query_map = Adapter(sizes.feature_dim, sizes.adapter_width, sizes.direction_dim)
     return query_map, LightSetLearner(sizes, query_map), SiT(sizes)
-
-
-def guided_until(end: float, velocity: Velocity) -> Velocity:
-    """For `flow_sample`: from the time `end` on, its two flows are the same, so guidance has nothing to follow."""
-
-    def both(x: Tensor, t: Tensor, condition: Tensor) -> Tensor:
-        v_uncond, v_cond = velocity(x, t, condition).chunk(2)
-        return torch.cat([v_uncond if t[0] < end else v_cond, v_cond])
-
-    return both if end < 1 else velocity
 
 
 class CellAutoencoder(Network):

@@ -1,46 +1,23 @@
-"""Judges: they name the class, or the attributes, of generated pictures. They take no part in training."""
+"""Judges that are fitted on a user's own classes or attributes. They take no part in training."""
 
 import inspect
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanovicis.datasets.attributes import UNKNOWN
-from nanovicis.datasets.concept_tree import imagenet_classes
+from nanovicis.datasets.attributes import UNKNOWN, Values, label_rows
 from nanovicis.datasets.feature_cache import Cache, Images, hashed
-from nanovicis.datasets.folders import Files
 from nanovicis.datasets.images import read_images, to_pil
+from nanovicis.datasets.listing import Files
 from nanovicis.distributed import progress
+from nanovicis.evaluation.judges import Judge
 from nanovicis.networks.base import Weights
-from nanovicis.networks.dinov2 import Classifier
-from nanovicis.networks.frozen import Frozen
 
-JUDGES = {"base": "google/vit-base-patch16-224", "large": "timm/vit_large_patch16_224.augreg_in21k_ft_in1k"}
 PLENTY = 30_000  # photos that a judge is fitted on
 SMALL, SIDE = 64, 32  # pictures of up to SMALL px are judged by a CNN, which sees them at SIDE px
-
-
-class Judge(NamedTuple):
-    name: str
-    label: Callable[[Tensor], np.ndarray]  # uint8 pictures (B, 3, H, W) -> classes (B,), or attributes (B, attributes)
-    has_seen_queries: bool = False  # then it cannot tell how well it reads real photos
-
-
-def imagenet_judge(name: str, frozen: Frozen) -> Judge:
-    """A published classifier's first choice among all 1,000 classes."""
-    name = JUDGES.get(name, name)
-    classifier = Classifier(name).to(frozen.device)
-    wnids = np.array(list(imagenet_classes().values()))
-
-    def label(pictures: Tensor) -> np.ndarray:
-        with frozen.compute.autocast(classifier.width):
-            return wnids[classifier(pictures).argmax(1).cpu().numpy()]
-
-    return Judge(name, label)
 
 
 def linear_probe(features: Tensor, labels: np.ndarray) -> Callable[[Tensor], np.ndarray]:
@@ -104,9 +81,9 @@ def cnn_judge(files: Files, labels: np.ndarray, size: int, cache: Cache) -> Call
         sizes = [torch.bincount(x[x != UNKNOWN], minlength=n) for x, n in zip(truths.T, counts, strict=True)]
         adam = torch.optim.AdamW(cnn.parameters(), weight_decay=0.05)
         schedule = torch.optim.lr_scheduler.OneCycleLR(adam, 2e-3, steps)
-        for step in progress(range(steps), "fitting the judge"):
+        for _ in progress(range(steps), "fitting the judge"):
             batch = torch.randint(len(pictures), (64,))
-            every = logits(pictures[batch].flip(-1) if step % 2 else pictures[batch])
+            every = logits(pictures[batch])  # never mirrored: left and right may be the values to tell
             losses = [
                 F.cross_entropy(guess, truth, 1 / size.clamp(min=1), ignore_index=UNKNOWN).nan_to_num()
                 for guess, truth, size in zip(every, truths[batch].T, sizes, strict=True)
@@ -123,8 +100,15 @@ def cnn_judge(files: Files, labels: np.ndarray, size: int, cache: Cache) -> Call
     return lambda pictures: np.stack([guess.argmax(1) for guess in logits(resized(pictures))], axis=1)
 
 
-def fitted_judge(files: Files, labels: np.ndarray, frozen: Frozen, cache: Cache, are_held_out: bool) -> Judge:
-    """For a user's own classes (rows,) or attributes (rows, attributes). The encoder misreads small drawn pictures."""
+def fitted_judge(listed: Files, held_out: Images, values: Values | None) -> Judge:
+    """Of classes, or of attributes with these `values`. It learns from the `listed` photos that are not being scored,
+    if they show all that it must tell apart. The encoder misreads small drawn pictures, so a CNN judges those."""
+    frozen, cache = held_out.frozen, held_out.cache
+    files = cache.read(listed)
+    files = files.keeping(~np.isin(files.digests, files.digests[held_out.rows]))
+    if are_held_out := not files.classes or not (values or held_out.classes.keys() <= files.classes.keys()):
+        files = held_out.files
+    labels = label_rows(values, files) if values else files.labels()
     each = max(10, PLENTY // len(files.classes))
     files = files.only({label: rows[:each] for label, rows in files.classes.items()})
     size, names = frozen.config.image_size, None

@@ -7,12 +7,15 @@ The method around them is model.py's.
 import math
 import re
 from collections import OrderedDict
+from dataclasses import asdict
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from nanovicis import presets
 from nanovicis.networks.base import Network, Weights, to_bytes
 from nanovicis.networks.dinov2 import VIT_NAMES, DINOv2, for_our_vit
 from nanovicis.networks.hub import renamed
@@ -101,6 +104,8 @@ class FeedForward(nn.Module):
 
 class Layer(nn.Module):
     """Tokens (B, T, D) at positions (T, 2), with one conditioning vector (B, 1, D)."""
+
+    IS_BLOCK = True  # it is compiled and recomputed as model.py's Block is
 
     def __init__(self, width: int, head_dim: int):
         super().__init__()
@@ -239,17 +244,22 @@ class TAESD(Network):
         return to_bytes(torch.cat([self.decoder(3 * torch.tanh(part / 3)) for part in latents.split(8)]))
 
 
-def is_theirs(contents: dict[str, object]) -> bool:
-    return any(name.startswith(("unet.", "set_learner.sequence_encoder.")) for name in contents)
-
-
-def under_our_names(weights: Weights, config: Config, source: object) -> tuple[Weights, Weights, Weights]:
+def as_checkpoint(weights: Weights, source: object) -> dict[str, Any]:
     """Their state dict, which this empties, as the weights of VICIS, the encoder and the autoencoder."""
 
     def take(prefix: str) -> Weights:
         return {name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)}
 
+    config = presets.RELEASED
     vit = for_our_vit(renamed(take(ENCODER), VIT_NAMES), config.encoder_size // 16, source)
-    autoencoder = renamed(take(AUTOENCODER), {r"\.layers": ""})
-    trained = {name: tensor for name, tensor in take("").items() if not UNUSED.match(name)}
-    return renamed(trained, NAMES), renamed(vit, {"^": "vit."}), autoencoder
+    theirs = {"encoder": renamed(vit, {"^": "vit."}), "autoencoder": renamed(take(AUTOENCODER), {r"\.layers": ""})}
+    frozen = {role: {"weights": x, "layout": None, "digest": None} for role, x in theirs.items()}
+    trained = renamed({name: tensor for name, tensor in take("").items() if not UNUSED.match(name)}, NAMES)
+    model = {"kind": "VICIS", "preset": "released", "config": asdict(config), "weights": trained, "frozen": frozen}
+    return model | {
+        "dataset": "imagenet",
+        "data": "data/imagenet",
+        "tables": [],
+        "tree": {},
+        "seen": {"incomplete": True},
+    }

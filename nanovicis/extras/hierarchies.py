@@ -1,0 +1,160 @@
+"""Trees other than ImageNet's: from a JSON file, over the classes of another dataset, and folders that are splits."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from nanovicis.datasets.concept_tree import (
+    TOP,
+    Tree,
+    composed,
+    from_folders,
+    from_paths,
+    from_wordnet,
+    imagenet_classes,
+    is_wnid,
+    lineage,
+)
+from nanovicis.datasets.duplicates import Seen
+from nanovicis.datasets.folders import ANY_FOLDERS, SPLIT, find_splits, folders_of
+from nanovicis.datasets.listing import Classes, Files
+from nanovicis.datasets.sources import Past, Source
+from nanovicis.distributed import on_rank0
+from nanovicis.files import UserError, file_errors
+
+
+def class_id(name: str, known: Collection[str]) -> str:
+    """A class may be given by its synset name (tench.n.01) in place of its wnid."""
+    name = composed(name)
+    return name if name in known else imagenet_classes().get(name, name)
+
+
+def from_json(path: Path, classes: Collection[str] | None = None) -> Tree:
+    """Read {concept: [children]}, alone or under "direct" as in the authors' file.
+
+    Where the data's `classes` are given, each leaf must be one of them or a class of ImageNet.
+    """
+
+    def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        table: dict[str, Any] = {}
+        for key, value in pairs:
+            if table.setdefault(composed(key), value) != value:
+                raise ValueError(f"{key} is defined twice: join its two lists")
+        return table
+
+    with file_errors("read", path):
+        contents = path.read_bytes()
+    try:
+        table = json.loads(contents, object_pairs_hook=no_repeats)
+        if isinstance(table, dict) and isinstance(table.get("direct"), dict):
+            table = table["direct"]
+        if not isinstance(table, dict) or not table:
+            raise ValueError('write it as {"concept": ["child", "child"], ...}')
+        for concept, below in table.items():
+            if not (isinstance(below, list) and below and all(isinstance(child, str) for child in below)):
+                raise ValueError(f"{concept} needs a list of its children's names")
+        known = {*table, *(classes or ())}
+        tree = Tree({concept: [class_id(child, known) for child in below] for concept, below in table.items()})
+        if classes is not None and (unknown := set(tree.classes) - {*classes, *imagenet_classes().values()}):
+            raise ValueError(f"{min(unknown)} is no concept, no class of the data and no ImageNet class: correct it")
+    except ValueError as error:
+        raise UserError(f"Cannot use the hierarchy {path}: {error}.") from error
+    return tree
+
+
+def given_hierarchy(path: Path, classes: set[str], past: Past) -> Tree:
+    """The tree of --hierarchy, over these classes and the model's."""
+    known = Tree(past.concepts)
+    classes = classes.union(known.classes)
+    tree = from_json(path, classes).restrict(classes)
+    if past.photos and tree.restrict(known.classes).children != known.children:
+        raise UserError("--hierarchy differs from the resumed run's: leave it out, or use --init.")
+    return known if past.photos else tree
+
+
+def inherited(source: Source, concepts: dict[str, list[str]]) -> tuple[Source, dict[str, list[str]]]:
+    """A fine-tune on a checkpoint's own folder reads its concepts anew, but with the options that those were read with.
+
+    So it keeps a tree that is not its classes' own: that came from a --hierarchy, which the files cannot tell again.
+    """
+    source = replace(source, as_tree=True, attributes=source.attributes or list(concepts))
+    if source.dataset in ("toy", "photos", "table") or source.hierarchy:
+        return source, {}
+    classes = Tree(concepts).classes
+    own = on_rank0(lambda: (from_wordnet if source.dataset == "imagenet" else from_folders)(classes))
+    return source, {} if own.restrict(classes).children == concepts else concepts
+
+
+def place(tree: Tree, wnid: str) -> str | None:
+    """The lowest node of the tree that is, or in WordNet lies above, a class from elsewhere."""
+    if wnid in tree.leaves:
+        return wnid
+    names = (name for synset in lineage(wnid)[::-1] for name in (f"n{synset.offset():08}", synset.name()))
+    return next((name for name in names if name in tree.leaves), None)
+
+
+def grafted(tree: Tree, classes: Classes) -> tuple[Tree, Classes]:
+    """The tree over other classes, and each leaf's rows. WordNet can place those that it lacks (ImageNet-21k)."""
+    paths = {}
+    for label in classes:
+        node = place(tree, label) if is_wnid(label) else label
+        if node in tree.leaves:
+            paths[label] = tree.path(node) if node == label else [*tree.path(node), label]
+    # A class of the tree may now have new kinds below it; its own images then move down beside them.
+    parents = {path[-2] for path in paths.values()}
+    for label in parents & set(paths):
+        paths[label].append(f"{label} itself")
+    return from_paths(paths.values()), {path[-1]: classes[label] for label, path in paths.items()}
+
+
+def like_splits(classes: Collection[str], has_splits: bool) -> list[str]:
+    """Folders that by their shape may be splits, or views of the same photos, and no kinds of thing.
+
+    Either two siblings hold mostly the same subfolders; or, at the top of a folder that has no splits, one is sorted
+    into classes and the others are unsorted heaps, or one has a split's name. A heap called train may hold trains.
+    """
+    tree = from_folders(classes)
+    choices: dict[str, set[str]] = defaultdict(set)  # folder -> the names between which one chooses below it
+    for folder, children in tree.children.items():
+        for above in tree.path(folder) if len(children) > 1 else ():
+            choices[above] |= {child.rpartition("/")[2].casefold() for child in children}
+    for children in tree.children.values():
+        for one, other in combinations([child for child in children if choices[child]], 2):
+            if 2 * len(choices[one] & choices[other]) > min(len(choices[one]), len(choices[other])):
+                return [one, other]
+    top = tree.children[TOP]
+    while len(top) == 1 and top[0] in tree.children:  # a wrapper
+        top = tree.children[top[0]]
+    ordered = [folder for folder in top if choices[folder]]
+    matches = {folder: SPLIT.fullmatch(folder.rpartition("/")[2]) for folder in top}
+    named = [folder for folder, match in matches.items() if match and (choices[folder] or match[2].lower() != "train")]
+    if has_splits or not ordered or not (named or len(ordered) == 1):
+        return []
+    first = (named or ordered)[0]
+    return [first, next(folder for folder in top if folder != first)]
+
+
+def splits_of(files: Files) -> dict[str, str]:
+    return find_splits(folders_of(map(os.fsdecode, files.names)))
+
+
+def refuse_splits(files: Files) -> None:
+    """Folders that may be splits must not become concepts."""
+    classes = [label for label in files.classes if label]
+    if classes and (folders := like_splits(classes, bool(splits_of(files)))):
+        raise UserError(
+            f"In {files.root}, {folders[0]} and {folders[1]} may be splits: if they are kinds of thing, add --as-tree; "
+            f"if not, give --data one tree of photos, or two that are nested alike as train/ and val/. "
+            f"Or {ANY_FOLDERS}."
+        )
+
+
+def refuse_training_photos(files: Files, seen: Seen) -> None:
+    """The authors' file does not say which photos it learned from, so any train/ may hold some."""
+    if not len(seen.digests) and splits_of(files):
+        raise UserError(f"The model may have been trained on {files.root}: add the val folder beside its train.")
