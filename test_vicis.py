@@ -167,7 +167,7 @@ def test_a_centred_set_learner_ignores_the_order_and_what_the_whole_set_shares()
     learner = woken(replace(SMALL, centre=True, adapter_width=0)).directions
     context = torch.randn(2, 4, 1, 8)
     torch.testing.assert_close(learner(context[:, [2, 0, 3, 1]] + torch.randn(8)), learner(context), atol=1e-4, rtol=0)
-    assert not torch.allclose(learner(2 * context), learner(context), atol=1e-2)
+    assert not torch.allclose(learner(context.flip(0)), learner(context), atol=1e-2)
 
 
 def test_wrong_examples_replace_up_to_a_third_of_a_share_of_the_sets_and_nothing_else():

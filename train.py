@@ -37,7 +37,7 @@ from nanovicis.distributed import RANK, WORLD_SIZE, all_gather, on_rank0, prefet
 from nanovicis.evaluation.report import Report, publish
 from nanovicis.files import UserError, atomic_write, write_json
 from nanovicis.fitting import fit_autoencoder, fit_statistics
-from nanovicis.hardware import Compute, pick_compute, should_compile, wrap_blocks
+from nanovicis.hardware import Compute, limit_threads, pick_compute, should_compile, wrap_blocks
 from nanovicis.muon import Muon
 from nanovicis.naming import known_concepts
 from nanovicis.networks.frozen import Frozen
@@ -317,6 +317,7 @@ def train_in_folder(run: Run, start: Checkpoint, flags: dict[str, Any], parts: P
     # The loop.
     workers = (4 if device.type == "cuda" else 0) if run.workers is None else run.workers
     loader = log.timed(prefetch(batches.__getitem__, steps, workers, ahead=workers))
+    threads = limit_threads(config.step_threads)
     with stop_signals() as stop, progress(steps, "training", initial=done, total=config.steps) as bar:
         chores = Chores(config.steps, run.save_every, stop)
         for step, batch in zip(bar, loader, strict=True):
@@ -344,6 +345,7 @@ def train_in_folder(run: Run, start: Checkpoint, flags: dict[str, Any], parts: P
         if steps or must_name:
             insist(save)
             print0(f"Saved {run.out / 'ckpt.pt'}.")
+    torch.set_num_threads(threads)
     chores.do("preview", draw)
     if config.final_score and held_out:
         usual = defaults(preset, dataset.source.dataset).steps or suitable_steps(len(batches.images.rows))

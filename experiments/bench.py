@@ -176,7 +176,7 @@ def main() -> None:
     config = replace(preset, **pick(Config, defaults | flags))
     config = replace(config, feature_dim=config.layers * config.feature_dim)
     compute = pick_compute(options, config.use_gpu)
-    limit_threads(config.threads)
+    limit_threads(config.step_threads or config.threads)
     name = torch.cuda.get_device_name() if compute.device.type == "cuda" else f"{torch.get_num_threads()} threads"
     device = f"{compute.device} ({name}), {compute.dtype(config.width)}"
     print(f"Preset {options.model}: {config.sets} sets of {options.set_size} x {config.pairs} pairs, on {device}")

@@ -27,7 +27,7 @@ from nanovicis.evaluation.report import aligned
 from nanovicis.files import UserError, refuse_overwriting
 
 CURVES = {"held_out_loss": "held-out loss", "set_gain": "set gain", "directions": "distinct directions"}
-IGNORED = {"seed", "micro_sets", "recompute", "use_gpu", "threads"}
+IGNORED = {"seed", "micro_sets", "recompute", "use_gpu", "threads", "step_threads"}
 
 
 class Finished(NamedTuple):

@@ -41,7 +41,8 @@ from toy.make_shapes import ATTRIBUTES, LABELS, values_of
 from train import MEMORY_ADVICE, Parts, train, training_flags
 
 CLEAN = {"centre": False, "outliers": 0}  # a set is pairs, which neither a median nor a random picture suits
-TOY = {"directions": 16, "direction_dim": 32}  # the whole query must pass Eq. 1
+TOY: dict[str, Any] = {"directions": 16, "direction_dim": 32}  # the whole query must pass Eq. 1
+TOY |= {"set_width": 64, "set_depth": 2, "adapter_width": 256, "lr": 8e-3, "muon_lr": 0.012}
 TOY |= {"max_set_size": 4, "steps": 2000, "sets": 48, "pairs": 10}
 Pairs = dict[str, list[tuple[int, int]]]  # edit -> the rows of each (before, after)
 SIDES = "before", "after"

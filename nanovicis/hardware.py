@@ -66,9 +66,12 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
-def limit_threads(most: int) -> None:
-    if 0 < most < torch.get_num_threads():
+def limit_threads(most: int) -> int:
+    """Returns their number before."""
+    before = torch.get_num_threads()
+    if 0 < most < before:
         torch.set_num_threads(most)
+    return before
 
 
 def pick_compute(hardware: Hardware, use_gpu: bool = True) -> Compute:

@@ -70,6 +70,7 @@ class Config(Recipe):
     recompute: bool = setting(False, "activation checkpointing: far less memory, a third more time")
     use_gpu: bool = setting(True, "let --device auto take a GPU")
     threads: int = setting(0, "the most CPU threads; 0 leaves it to torch", least=0)
+    step_threads: int = setting(0, "the same for training's steps; small ones crawl on two if a core is busy", least=0)
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:
@@ -117,9 +118,9 @@ PRESETS = {
     "toy": replace(
         LAPTOP, encoder="toy", autoencoder="toy", encoder_size=36, image_size=36, fit_steps=1700, patch_tokens=False,
         feature_dim=16, latent_channels=16, latent_size=1,
-        directions=8, direction_dim=128, adapter_width=256, width=64, depth=3, head_dim=16,
-        steps=2400, sets=48, pairs=10, max_set_size=16, lr=8e-3, muon_lr=0.012, time_shift=0.0,
-        guidance=1.8, eval_guidance=1.8, flow_steps=16, threads=2, use_gpu=False),
+        set_width=32, set_depth=1, centre=True, directions=8, adapter_width=128, width=64, depth=3, head_dim=16,
+        steps=1600, sets=32, pairs=26, max_set_size=16, outliers=0.4, lr=0.014, muon_lr=0.016, time_shift=0.0,
+        guidance=2.0, eval_guidance=2.0, flow_steps=8, two_step=True, threads=2, step_threads=1, use_gpu=False),
     "tiny": replace(
         LAPTOP, autoencoder="pixels", encoder_size=56, image_size=32, latent_channels=3, cache_patches=True,
         adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,

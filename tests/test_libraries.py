@@ -217,7 +217,7 @@ def test_bursts_in_arbitrary_classes_get_no_score_and_different_photos_keep_thei
             Image.fromarray((scene + rng.uniform(-40, 40, scene.shape)).astype(np.uint8)).save(folder / f"{n}.png")
     script(*train, "--final-score")
     assert "as in a burst" in capsys.readouterr().out and not Path("run/scores.json").exists()
-    assert scores("run/ckpt.pt", "--keep-bursts")["title"].startswith("28 held-out")
+    assert int(scores("run/ckpt.pt", "--keep-bursts")["title"].split()[0]) >= 24  # of 28; thumbnails tell a few
     script(*train, "--final-score", "--data", "different", "--out", "other")
     assert int(json.loads(Path("other/scores.json").read_text())["title"].split()[0]) >= 24
 

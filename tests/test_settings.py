@@ -146,6 +146,13 @@ def test_the_projection_is_taken_out_as_the_docs_say(home, toy, toy_run):
     finish(start(clone / "sample.py", "--ckpt", toy_run / "ckpt.pt", "--context", *pictures, "--query", pictures[0]))
 
 
+def test_the_episodes_are_changed_as_the_docs_say(toy):
+    clone = with_the_exercise("Episodes", "data.py")
+    finish(start(clone / "train.py", *toy, "--out", "copy"))
+    script("train.py", *toy, "--out", "plain")
+    assert len(losses("copy")) == 6 and not losses("copy").equal(losses("plain"))
+
+
 def test_an_encoder_is_added_as_the_docs_say_and_an_edit_of_it_is_not_served_stale(common):
     file = copy_of_the_code(Path("clone")) / "nanovicis/networks/frozen.py"
     network, case = re.findall(r"```python\n(.*?)```", section("An encoder"), re.S)

@@ -65,6 +65,13 @@ def templates() -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     return pixels, pixels.square().sum((1, 2, 3)), grounds, objects.flatten(1).to_sparse(), cell_energies(objects)
 
 
+def sparse_product(sparse: Tensor, dense: Tensor) -> Tensor:
+    """`sparse @ dense`, several times faster."""
+    rows, columns = sparse.indices()
+    starts = torch.searchsorted(rows, torch.arange(len(sparse)))
+    return F.embedding_bag(columns, dense.contiguous(), starts, mode="sum", per_sample_weights=sparse.values())
+
+
 def cell_energies(pixels: Tensor) -> Tensor:
     """The sum of squares in each cell (B, cells)."""
     return F.avg_pool2d(pixels.square().sum(1), CELL, divisor_override=1).flatten(1)
@@ -82,8 +89,8 @@ def judge(images: Tensor) -> np.ndarray:
         return np.concatenate([judge(part) for part in images.split(250)])
     every, lengths, grounds, objects, energies = templates()
     pixels = images / 255
-    products = objects @ pixels.flatten(1).T.contiguous() + grounds.flatten(1) @ pixels.sum((2, 3)).T
-    nearest = (lengths - 2 * products.T).argmin(1)
+    products = sparse_product(objects, pixels.flatten(1).T).T + pixels.sum((2, 3)) @ grounds.flatten(1).T
+    nearest = (lengths - 2 * products).min(1).indices
     clean = every[nearest]
     energy = energies[nearest].sum(1)
     inside = energies[nearest] > 0  # the object's cells

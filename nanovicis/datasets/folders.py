@@ -34,7 +34,9 @@ def walk(root: Path) -> list[str]:
     Our own outputs are no data, but for the samples of the very folder that is named.
     """
     if not root.is_dir():
-        raise UserError(f"{root} is not a folder: pass --data, or another flag, the folder of your images.")
+        raise UserError(
+            f"{root} is not a folder: give the folder of your images (in train.py and eval.py, pass --data)."
+        )
     others = defaultdict[str, list[str]](list)
 
     def below(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:

@@ -36,7 +36,7 @@ FEWEST_PHOTOS = 30
 MOST_KINDS = 300
 SAMPLE = 100  # k-means sees at most so many photos a centre
 COLOURS = ["black", "grey", "white", "red", "brown", "yellow", "green", "blue", "purple", "pink"]
-HUES = {15: "red", 42: "brown", 70: "yellow", 170: "green", 255: "blue", 295: "purple", 345: "pink", 361: "red"}  # ends
+HUES = {15: "red", 42: "brown", 70: "yellow", 170: "green", 255: "blue", 310: "purple", 345: "pink", 361: "red"}  # ends
 
 
 def main_colour(picture: Image.Image) -> int:

@@ -86,10 +86,15 @@ def add_dropped(chosen: Chosen, part: int, paths: list[str]) -> Any:
 
 def build(sampler: Any, request: Any) -> gr.Blocks:
     retrieves, is_slow = sampler.frozen.retrieves, sampler.config.width > 256  # B, L and the authors' model
-    files = sampler.cache.read(list_images(request.web))
-    paths = {files.digests[row]: files.path(row) for row in files.rows()}
+    paths, complaint = {}, ""
+    try:
+        files = sampler.cache.read(list_images(request.web))
+        paths = {files.digests[row]: files.path(row) for row in files.rows()}
+        sampler = sampler.with_gallery(request.gallery or (retrieves and request.web))
+    except UserError as error:  # pictures can still be dropped in
+        print(complaint := str(error))
     mixed = sorted(paths)  # digests are as good as random
-    pages = [mixed[start : start + PAGE] for start in range(0, len(mixed), PAGE)]
+    pages = [mixed[start : start + PAGE] for start in range(0, len(mixed) or 1, PAGE)]
     known = zip(sampler.known.get("names", ()), sampler.known.get("examples", ()), strict=False)
     examples = {name: x.tolist() for name, x in known if set(x.tolist()) <= paths.keys()}
     examples = {"(empty)": []} | (examples or {"(any five)": mixed[:5]})
@@ -116,7 +121,7 @@ def build(sampler: Any, request: Any) -> gr.Blocks:
                 raise UserError("A set needs two or more pictures, and a query: click on some.")
             prompts = [sampler.prompt(context, *query) for context, query in pairs]
             note = "\n".join(str(sampler.concept(prompt) or "") for prompt in prompts)
-            plain = sampler.gallery.neighbours(chosen[0], *chosen[1], request.samples) if retrieves else []
+            plain = sampler.gallery.neighbours(chosen[0], *chosen[1], request.samples) if sampler.gallery else []
             results = []
             for result in sampler.stream(prompts, request.samples, request.guidance, seed):
                 results.append(captioned(result))
@@ -132,7 +137,7 @@ def build(sampler: Any, request: Any) -> gr.Blocks:
         with gr.Column():
             part = gr.Radio(parts, value="Set", type="index", label=IDEA, info=CLICKS)
             page = gr.Dropdown([f"Page {i + 1}" for i, _ in enumerate(pages)], type="index", container=False)
-            folder = Shelf(turn, inputs=page, show_label=False, allow_preview=False, elem_id="folder")
+            folder = Shelf(turn, inputs=page, label=complaint, show_label=bool(complaint), allow_preview=False, elem_id="folder")
             drop = gr.File(file_count="multiple", show_label=False, elem_id="drop")
         with gr.Column():
             example = gr.Dataset(components=["text"], samples=[[name] for name in examples], samples_per_page=16)
@@ -160,7 +165,6 @@ def build(sampler: Any, request: Any) -> gr.Blocks:
 
 def serve(sampler: Any, request: Any) -> None:
     """Until Ctrl-C."""
-    sampler = sampler.with_gallery(request.gallery or (sampler.frozen.retrieves and request.web))
     # Gradio serves all that is in its cache, which by default it shares with other programs and never empties.
     with TemporaryDirectory() as cache:
         os.environ.update(GRADIO_TEMP_DIR=cache, GRADIO_RUN_HISTORY="False")

@@ -18,7 +18,7 @@ from nanovicis.muon import Muon
 from nanovicis.networks.base import Network, to_bytes
 
 PATCH, WIDTH, DEPTH, HEADS = 12, 64, 2, 4
-BATCH, KL_WEIGHT = 40, 0.0002
+BATCH, KL_WEIGHT = 40, 0.0008
 REACH = 2  # pixels by which an input may be off, and still be restored to its place
 
 
