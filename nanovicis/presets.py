@@ -112,7 +112,7 @@ SMALL = replace(
     LAPTOP, encoder_size=56, layers=4, image_size=64, latent_size=8, cache_patches=True,
     directions=8, adapter_width=128, width=256, depth=4,
     steps=1400, sets=16, pairs=20, max_set_size=5, weight_decay=0.1, time_shift=0.5, contrastive=True,
-    guidance=3.0, eval_guidance=3.0, flow_steps=20, eval_episodes=2,
+    guidance=3.0, eval_guidance=3.0, flow_steps=10, two_step=True, eval_episodes=2,
 )
 PRESETS = {
     "toy": replace(
@@ -131,17 +131,19 @@ PRESETS = {
         LAPTOP, autoencoder="pca", encoder_size=168, image_size=128, patch_tokens=False,
         latent_channels=32, latent_size=1,
         directions=8, width=96, depth=2, head_dim=16,
-        steps=0, sets=16, pairs=32, max_set_size=7, feature_noise=1.0,
+        steps=0, sets=16, pairs=32, max_set_size=7, feature_noise=1.0, outliers=0.3,
         guidance=4.0, flow_steps=4, pull=3.0, eval_episodes=20),
     "B": replace(
         SMALL, encoder=Config.encoder, feature_dim=1024, encoder_size=224, image_size=256, latent_size=32,
         set_width=768, set_depth=12, direction_dim=256, adapter_width=768, width=768, depth=12, head_dim=64,
         steps=100_000, sets=16, pairs=16, max_set_size=6, warmup=300, cache_patches=False,
-        guidance=3.0, eval_guidance=4.0, flow_steps=50, eval_episodes=100, final_score=False, micro_sets=5),
+        guidance=3.0, eval_guidance=4.0, flow_steps=50, two_step=False, eval_episodes=100, final_score=False,
+        micro_sets=5),
     "L": Config(),
 }
-# Early layers keep colour, and blur kinds. So what `retrieval` makes of them serves a table, and harms a tree.
-FOR_TABLES = {"retrieval": replace(PRESETS["retrieval"], layers=4, contrastive=True)}
+# Early layers keep colour, and blur kinds. Centring hides which things a set shows. Both suit a table, not a tree.
+FOR_TABLES = {"retrieval": replace(
+    PRESETS["retrieval"], layers=4, contrastive=True, centre=True, directions=16, feature_noise=2.0)}
 RELEASED = Config(  # the authors' model; the second line is for fine-tuning it on one GPU
     encoder="released", autoencoder="released", networks="released", encoder_size=256,
     steps=2000, sets=8, pairs=8, lr=2e-5, warmup=100, lr_decay=0.5, micro_sets=1,

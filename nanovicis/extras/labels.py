@@ -36,18 +36,20 @@ FEWEST_PHOTOS = 30
 MOST_KINDS = 300
 SAMPLE = 100  # k-means sees at most so many photos a centre
 COLOURS = ["black", "grey", "white", "red", "brown", "yellow", "green", "blue", "purple", "pink"]
-HUES = {15: "red", 42: "brown", 70: "yellow", 170: "green", 255: "blue", 310: "purple", 345: "pink", 361: "red"}  # ends
+HUES = {15: "red", 36: "brown", 70: "yellow", 185: "green", 250: "blue", 320: "purple", 350: "pink", 361: "red"}  # ends
 
 
 def main_colour(picture: Image.Image) -> int:
-    """The commonest of the COLOURS in the middle two fifths. A vivid pixel counts double, and a white one half."""
+    """The commonest of the COLOURS in the middle two fifths. A vivid pixel counts double, and a white one a third."""
     width, height = picture.size
     middle = picture.resize((32, 32), Image.Resampling.BOX, (0.3 * width, 0.3 * height, 0.7 * width, 0.7 * height))
     hue, saturation, value = np.asarray(middle.convert("HSV")).reshape(-1, 3).T / 255
     by_hue = np.array([COLOURS.index(name) for name in HUES.values()])[np.searchsorted(list(HUES), 360 * hue)]
-    is_coloured = (saturation > 0.2) & (saturation * value > 0.1)
+    pale_red = np.where(value > 0.6, COLOURS.index("pink"), COLOURS.index("brown"))
+    by_hue = np.where((by_hue == COLOURS.index("red")) & (saturation < 0.4), pale_red, by_hue)
+    is_coloured = (saturation > 0.1) & (saturation * value > 0.04)
     colours = np.where(is_coloured, by_hue, np.searchsorted([0.3, 0.8], value))  # or else black, grey or white
-    weights = np.where(saturation * value > 0.35, 2, np.where(colours == COLOURS.index("white"), 0.5, 1))
+    weights = np.where(saturation * value > 0.35, 2, np.where(colours == COLOURS.index("white"), 1 / 3, 1))
     return int(np.bincount(colours, weights).argmax())
 
 
