@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from model import Batch
-from nanovicis.datasets.attributes import Attributes, Concept, Values, label_rows, values_shown
+from nanovicis.datasets.attributes import Attributes, Concept, Values, label_rows
 from nanovicis.datasets.concept_tree import Tree, from_folders, from_wordnet
 from nanovicis.datasets.duplicates import Seen, distinct, without_near_duplicates
 from nanovicis.datasets.feature_cache import Cache, Images, Output
@@ -106,14 +106,14 @@ def choose_tree(files: Files, source: Source, past: Past, own_tree: Callable[[Co
 
 
 def trainable(dataset: Dataset, hold_out: str) -> Dataset:
-    """With only the classes and values that can make episodes. It refuses a hopeless run."""
+    """With only the classes that can make episodes. It refuses a hopeless run."""
     train, concepts = dataset.train, dataset.concepts
     if not train.classes:
         raise UserError(f"{train.root} has no training images: give it a train folder, or pass --dataset photos.")
     if not isinstance(concepts, Tree):
         if hold_out and (table := dataset.episodes(train).table).named(hold_out) not in table.concepts:
             raise UserError(f"--hold-out {hold_out} is no concept that sets can show: name fewer attributes.")
-        return replace(dataset, concepts=values_shown(concepts, train))
+        return dataset
     tree = concepts.restrict([label for label, rows in train.classes.items() if len(rows) >= FEWEST])
     if hold_out and hold_out not in tree.leaves:
         names = textwrap.shorten(", ".join(tree.children), 300)
@@ -169,7 +169,10 @@ def leave_out_others(files: Files, tree: Tree) -> None:
 def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
     """The held-out images. None is a photo that the model has learned from, or a near-duplicate of one."""
     if dataset.is_toy:  # its pictures are meant to differ by little, and sets are made of those that trained
-        return Images(dataset.files, frozen, cache).only(dataset.held_out)
+        images = Images(dataset.files, frozen, cache)
+        if len(images.rows) < len(dataset.files):
+            raise UserError("The toy's score needs every picture: draw them again with toy/make_shapes.py.")
+        return images.only(dataset.held_out)
     files, seen = dataset.held_out, dataset.seen
     is_val = files.has_split.any()
     if seen.incomplete and not is_val:

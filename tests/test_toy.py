@@ -41,6 +41,11 @@ def test_pictures_of_an_earlier_table_are_refused(home, toy):
     assert "is not what toy/make_shapes.py draws now" in refusal("train.py", *toy, "--data", stale)
 
 
+def test_a_damaged_picture_of_the_toy_is_not_scored_as_another(home, toy_run):
+    (shutil.copytree(home / "toy", Path("damaged")) / "circle-0-0-orange.png").write_text("")
+    assert "needs every picture" in refusal("eval.py", "--ckpt", toy_run / "ckpt.pt", "--data", "damaged")
+
+
 def test_the_score_of_a_model_that_copies_its_query(home, toy, monkeypatch):
     script("train.py", *toy, "--hold-out", "shape+colour", "--out", "run", "--steps", 1)
     sampler, dataset = open_model({"ckpt": "run/ckpt.pt", "cache": home / "cache"})

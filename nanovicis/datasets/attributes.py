@@ -43,14 +43,6 @@ def label_rows(values: Values, *parts: Files) -> np.ndarray:
     return labels
 
 
-def values_shown(values: Values, files: Files) -> Values:
-    """Those that some of the files have."""
-    columns = label_rows(values, files).T
-    return {
-        name: [values[name][i] for i in np.unique(x[x != UNKNOWN])] for name, x in zip(values, columns, strict=True)
-    }
-
-
 class Pool:
     """Rows to draw from. Those with the same labels together weigh the root of their count, so that common ones do
     not drown the others."""

@@ -246,4 +246,4 @@ def read_table(source: Source, concepts: dict[str, list[str]]) -> tuple[Files, V
     if not listed:
         raise UserError(f"No picture in {source.data} has a value that the model knows: check the table.")
     files = Files(source.data, [Entry(*key, name) for key, name in listed.items()])
-    return files, known or values_in(files.classes)
+    return files, known or values_in(files.of_split("train").classes or files.classes)
