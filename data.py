@@ -6,6 +6,7 @@
 Labels choose which images meet in an episode. They go no further: a batch holds what frozen networks made of pixels.
 An image is a number here: its row in a `Files`, which is a listing of paths. `files.classes` gives the rows of each
 class, `files.digests` a hash of each file's bytes, and `files.keeping(rows)` a part in which rows keep their numbers.
+`Past` is what a checkpoint says of the data, such as the photos that it has `seen`; a new run's is empty.
 """
 
 import math
@@ -96,7 +97,7 @@ def choose_tree(files: Files, source: Source, past: Past, own_tree: Callable[[Co
         from nanovicis.extras.hierarchies import given_hierarchy
 
         return given_hierarchy(source.hierarchy, classes, past)
-    if past.photos or classes.intersection(known.classes):
+    if past.photos or classes.intersection(known.classes):  # a resumed run always keeps its tree
         return known
     if source.dataset == "folder" and not source.as_tree:
         from nanovicis.extras.hierarchies import refuse_splits
@@ -134,14 +135,15 @@ def hash_split(files: Files, seen: Seen, by_class: bool) -> Files:
     unless a table says that several show one thing.
     """
     rows = files.rows()
-    hashes = np.full(len(files), np.iinfo(np.int64).max)
-    np.minimum.at(hashes, files.items[rows], files.digests[rows])
-    hashes = hashes[files.items]
-    is_spare = ~files.has_split & ~np.isin(hashes, hashes[np.isin(files.digests, seen.digests)])
+    lowest = np.full(len(files), np.iinfo(np.int64).max)
+    np.minimum.at(lowest, files.items[rows], files.digests[rows])
+    hashes = lowest[files.items]  # for each photo, the lowest digest of its item
+    is_seen = np.isin(hashes, hashes[np.isin(files.digests, seen.digests)])  # by the model that is fine-tuned
+    may_hold_out = ~files.has_split & ~is_seen
     held = [hashes[:0]]
     for group in files.classes.values() if by_class else [rows]:
         count = max(0, min(round(len(group) / 5), len(group) - FEWEST))
-        held.append(np.sort(hashes[group[is_spare[group]]])[:count])
+        held.append(np.sort(hashes[group[may_hold_out[group]]])[:count])
     return files.keeping(~np.isin(hashes, np.concatenate(held)))
 
 
@@ -149,16 +151,16 @@ def for_training(dataset: Dataset, past: Past, cache: Cache, outputs: list[Outpu
     """Read each photo once, for its digest and for the frozen networks' `outputs`. Then split them."""
     is_tree = isinstance(dataset.concepts, Tree)
     readable = cache.read(dataset.files, outputs)
-    files = distinct(readable, is_tree)
-    if past.photos is not None:
+    unique = distinct(readable, is_tree)
+    if past.photos is not None:  # a resumed run trains on the photos that it began with
         dataset = replace(dataset, train=resumed_files(readable.of_split("train"), past))
     else:
-        train = hash_split(files.of_split("train"), dataset.seen, by_class=is_tree)
+        train = hash_split(unique.of_split("train"), dataset.seen, by_class=is_tree)
         dataset = trainable(replace(dataset, train=train), hold_out)
         if isinstance(dataset.concepts, Tree):
             leave_out_others(train, dataset.concepts)
     seen = dataset.seen.adding(dataset.train, hold_out)
-    return replace(dataset, files=readable, held_out=seen.unseen(files.of_split("val")), seen=seen)
+    return replace(dataset, files=readable, held_out=seen.unseen(unique.of_split("val")), seen=seen)
 
 
 def leave_out_others(files: Files, tree: Tree) -> None:
@@ -183,7 +185,8 @@ def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
     files = without_near_duplicates(seen.unseen(distinct(files, isinstance(dataset.concepts, Tree))), seen)
     if not files.classes:
         raise UserError(
-            f"{files.root} has no held-out photo that is new to the model: give --data other photos with true labels."
+            f"{files.root} has no held-out photo that is new to the model: give --data other photos with true labels, "
+            "and their --dataset, such as folder or table."
         )
     if dataset.source.dataset == "folder" and not dataset.source.keep_bursts:
         from nanovicis.extras.bursts import without_bursts

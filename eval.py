@@ -5,6 +5,7 @@ python eval.py --predictions results.csv --hierarchy tree.json
 
 A benchmark draws trials from held-out images: a task, a context and a query. `run_trials` generates a result for each
 and has a judge label it, for the model and then for each control. The metrics are plain functions of those labels.
+Start reading at `evaluate`.
 """
 
 import math
@@ -48,7 +49,7 @@ from nanovicis.evaluation.report import (
     verdict,
     with_intervals,
 )
-from nanovicis.files import UserError, refuse_overwriting
+from nanovicis.files import UserError, is_ours, refuse_overwriting
 from nanovicis.hardware import pick_compute
 from sample import Inference, Prompt, Sampler
 from toy.judge import moved_pictures, toy_judge
@@ -279,7 +280,7 @@ def run_trials(sampler: Sampler, benchmark: Any, judge: Judge | None, is_toy: bo
     def moved_features(chunk: list[Trial]) -> Tensor:
         return sampler.frozen.features(moved_pictures([trial.query for trial in chunk], chunk[0].seed))
 
-    def model(chunk: list[Trial], samples: int = few, query: Any = features) -> np.ndarray:
+    def generate(chunk: list[Trial], samples: int = few, query: Any = features) -> np.ndarray:
         """Generate, then judge: labels (trials, samples, ...)."""
         tokens = benchmark.context.tokens([trial.context for trial in chunk])
         right = None if judge else benchmark.context.tokens([trial.right_context for trial in chunk])
@@ -296,23 +297,23 @@ def run_trials(sampler: Sampler, benchmark: Any, judge: Judge | None, is_toy: bo
             yield labels[[rng.choice(rows) for _ in range(benchmark.samples)]]
 
     is_tree = isinstance(benchmark, TreeBenchmark)
-    rows: dict[str, Any] = {"model": (trials, partial(model, samples=benchmark.samples))}
+    variants: dict[str, Any] = {"model": (trials, partial(generate, samples=benchmark.samples))}
     if is_toy and len(trials[0].task) == 1:
-        rows["query off the grid"] = trials, partial(model, query=moved_features)
+        variants["query off the grid"] = trials, partial(generate, query=moved_features)
     if is_toy and (benchmark.scoring.set_size, benchmark.scoring.noise) == (5, 0):
-        rows["one of five wrong"] = list(benchmark.draw(noise=1)), model
-    rows["wrong context"] = list(benchmark.draw(wrong_context=True)), model
+        variants["one of five wrong"] = list(benchmark.draw(noise=1)), generate
+    variants["wrong context"] = list(benchmark.draw(wrong_context=True)), generate
     if not (judge and is_tree):
         index = Index(images, images.features)
-        rows["raw DINOv2 neighbours" if is_tree else "raw neighbours"] = trials, partial(neighbours, index)
+        variants["raw DINOv2 neighbours" if is_tree else "raw neighbours"] = trials, partial(neighbours, index)
     if not (judge and judge.has_seen_queries):  # judged at the size of samples, it is the best that those could score
         real = {trial.query: benchmark.truth(trial) for trial in trials}
         if judge:
             size = sampler.config.image_size
             judged = map_chunks(lambda rows: judge.label(queries.pictures(rows, size)), list(real), 16, "real queries")
             real = dict(zip(real, judged, strict=True))
-        rows["copy the query"] = trials, lambda chunk: [[real[trial.query]] * benchmark.samples for trial in chunk]
-    return {name: collect(benchmark, some, label, name) for name, (some, label) in rows.items() if some}
+        variants["copy the query"] = trials, lambda chunk: [[real[trial.query]] * benchmark.samples for trial in chunk]
+    return {name: collect(benchmark, some, label, name) for name, (some, label) in variants.items() if some}
 
 
 def make_judge(dataset: Dataset, held_out: Images, scoring: Scoring) -> Judge:
@@ -378,6 +379,8 @@ def evaluate(sampler: Sampler, dataset: Dataset, scoring: Scoring) -> Report:
             rows |= attribute_rows(name, benchmark, run_trials(sampler, benchmark, judge, dataset.is_toy))
 
     notes += [] if dataset.is_toy else dataset.seen.doubts()
+    if any(map(is_ours, dataset.source.table)):
+        notes.append("The table is still as a run guessed it, so agreeing with it says little.")
     notes += ["A short run gets a short score: eval.py gives the whole one."] if scoring.effort < 1 else []
     size = f"sets of {scoring.set_size}" + (f" with {scoring.noise} random" if scoring.noise else "")
     judged_by = judge.name if judge else "the labels of the retrieved photos"

@@ -69,7 +69,7 @@ class Block(nn.Module):
     def attend(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad and x.shape[1] < 128:
-            mixed = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v  # the same, and here torch's is eight times slower
+            mixed = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v  # torch's own kernel is eight times slower here
         else:
             mixed = F.scaled_dot_product_attention(q, k, v)
         return self.proj(mixed.transpose(1, 2).flatten(2))
@@ -316,7 +316,7 @@ class VICIS(nn.Module):
             return gram_schmidt(vectors) if self.sizes.orthogonal else F.normalize(vectors, dim=-1)
 
     def instantiate(self, context: Tensor, query: Tensor) -> Tensor:
-        """Each query's value of its set's concept (B, P, D)."""
+        """For sampling: each query's value of its set's concept (B, P, D)."""
         return self.condition(self.directions(context), query)
 
     def condition(self, directions: Tensor, query: Tensor) -> Tensor:

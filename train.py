@@ -5,6 +5,7 @@ python train.py --dataset photos --data my_photos
 torchrun --nproc_per_node=8 train.py --dataset imagenet
 
 From Python, `train(dataset="toy", steps=300)` takes the same flags and returns a Sampler.
+Read `train_step` first, then `prepare` for the stages before the model, and "The loop" in `run_training`.
 """
 
 import random
@@ -193,7 +194,7 @@ def train(*, parts: Parts | None = None, **flags: Any) -> Sampler:
     run, parts = from_flags(Run, flags), parts or Parts()
     pick_compute(run)  # under torchrun, this calls init_process_group: from here on the ranks can talk
     with open_run(run, flags.get("dataset", ""), parts.model.__name__) as (run, start):
-        return train_in_folder(run, start, flags, parts)
+        return run_training(run, start, flags, parts)
 
 
 def prepare(run: Run, start: Checkpoint, flags: dict[str, Any], parts: Parts) -> tuple[str, Dataset, Images]:
@@ -242,7 +243,7 @@ def defaults(preset: str, dataset: str, needs_labels: bool = False) -> Config:
     return replace(config, steps=round(factor * config.steps), fit_steps=round(factor * config.fit_steps))
 
 
-def train_in_folder(run: Run, start: Checkpoint, flags: dict[str, Any], parts: Parts) -> Sampler:
+def run_training(run: Run, start: Checkpoint, flags: dict[str, Any], parts: Parts) -> Sampler:
     """`start` is the checkpoint to resume or to fine-tune, or else empty."""
     preset, dataset, images = prepare(run, start, flags, parts)
     frozen, config, device = images.frozen, images.frozen.config, images.frozen.device
@@ -267,7 +268,7 @@ def train_in_folder(run: Run, start: Checkpoint, flags: dict[str, Any], parts: P
     optimizers = make_optimizers(model, config, frozen.compute)
     sampler = Sampler(model, frozen, images.cache)
     sampler = sampler.finding_in((held_out or batches).images)  # retrieval shows real photos
-    validate = validator(sampler, held_out) if held_out else dict
+    validate = validator(sampler, held_out) if held_out else lambda: {}
 
     # All that changes as it trains. Whatever is in `state` is saved, and restored by a resume.
     state = {"model": model, **optimizers}
@@ -312,7 +313,7 @@ def train_in_folder(run: Run, start: Checkpoint, flags: dict[str, Any], parts: P
     on_rank0(lambda: write_json(run.out / "config.json", summary, "run"))
     if dataset.is_toy and config.autoencoder == "toy":
         attempt(lambda: print0(check_autoencoder(frozen, run.out / "restored.png")), "restored.png")
-    print0(f"Training {sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters for {config.steps} steps.")
+    print0(f"Training {sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters for {len(steps)} steps.")
 
     # The loop.
     workers = (4 if device.type == "cuda" else 0) if run.workers is None else run.workers

@@ -194,8 +194,8 @@ def robustness(page: Page, name: str, score: list[Any], clean: Job, keys: list[s
     for key, theirs in zip(keys[1:], ["54.74 against 48.92", "0.824 against 0.719"], strict=True):
         text = f"Sets of 7 beat sets of 2: {key.replace('_', ' ')}"
         page.claim("Tab. 2", text, theirs, Score(seven, key), "sets of 2", Score(two, key))
-    for count, theirs in (1, 37.62), (2, 26.01):  # of a clean 46.34
-        noisy, share = page.job(f"{name}-noise-{count}", *score, "--noise", count), theirs / 46.34
+    for count, score_there in (1, 37.62), (2, 26.01):  # of a clean 46.34
+        noisy, share = page.job(f"{name}-noise-{count}", *score, "--noise", count), score_there / 46.34
         text, control = f"With {count} of 5 random it falls as gracefully", Score(clean, keys[0], share=share)
         page.claim("Tab. 3", text, f"to {share:.0%}", Score(noisy, keys[0]), f"{share:.0%} of clean", control, tie=True)
     return noisy

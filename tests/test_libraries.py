@@ -78,7 +78,7 @@ def test_the_printed_command_trains_on_the_corrected_table_whatever_the_files_ar
     shutil.copy("photos/=copy/1.png", "photos/=copy/0.png")  # a name that a cell for photos/0.png must not mean
     script(*train, "--dataset", "photos")
     assert not any(cell.startswith(tuple("=+-@")) for row in table_of("run") for cell in row.values())
-    command = shlex.split(next(line for line in capsys.readouterr().out.splitlines() if "--attributes" in line))
+    command = shlex.split(next(line for line in capsys.readouterr().out.splitlines() if "python train.py" in line))
     Path("run/metadata.csv").write_bytes(Path("run/metadata.csv").read_bytes().replace(b",red", b",crimson"))
     script(command[1], *common, "--latent-channels", 8, "--layers", 1, *command[2:])
     assert "with no" not in capsys.readouterr().out and "colour crimson" in stored("run-corrected")["tree"]["colour"]
@@ -105,6 +105,15 @@ def test_one_level_of_subfolders_gives_the_kinds_and_says_so(train, capsys):
     script(*train)
     assert {row["kind"] for row in table_of("run")} == {"'=cats", "dogs"}
     assert "its subfolders (--dataset photos" in capsys.readouterr().out
+
+
+def test_one_album_that_is_called_like_a_split_is_none(train, capsys):
+    library(Path("photos"), ["{}.png"] * 7 + ["Train trip/{}.png"])
+    script(*train)
+    script(*train, "--dataset", "table", "--table", "run/metadata.csv", "--attributes", "kind", "colour", "--out", "b")
+    output = capsys.readouterr().out
+    assert "40 images train" in output and "another split" not in output
+    assert "as a run guessed it" in scores("b/ckpt.pt")["notes"][-1]
 
 
 def test_too_few_photos_are_refused(train):
@@ -203,8 +212,7 @@ def test_a_photo_that_is_kept_in_three_forms_is_found_once(home, retrieval_run):
     for found in sampler.generate(*inputs, 16), sampler.gallery.neighbours(*inputs, 16):
         forms = {picture.info["path"] for picture in found}
         photos = {path.stem for path in forms}
-        assert len(photos) == len(forms) > 3 and not photos & {"0", "1", "2"}
-    assert len(photos) == 16
+        assert len(photos) == 16 and not photos & {"0", "1", "2"}
 
 
 @pytest.mark.finds_bursts

@@ -284,7 +284,7 @@ def test_a_run_is_not_overwritten_or_resumed_with_other_settings(tiny, tiny_run)
     assert "--pairs 2 (not 3)" in refusal("train.py", *tiny, "--out", tiny_run, "--resume", "--pairs", 3)
     assert "--width 32 (not 64)" in refusal("train.py", *tiny, "--init", tiny_run / "ckpt.pt", "--width", 64)
     other = write_photos(Path("other"), count=5)
-    assert "lacks 1 of the photos of animal/cat" in refusal(
+    assert "of the photos that the resumed run trains on" in refusal(
         "train.py", *tiny, "--out", tiny_run, "--resume", "--data", other
     )
 

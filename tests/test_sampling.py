@@ -125,13 +125,13 @@ def test_guidance_that_is_no_number_is_refused(flags, tiny_run):
     assert not Path("samples").exists()
 
 
-def test_retrieval_prefers_a_close_second_to_a_repeat_but_not_a_far_one():
+def test_retrieval_repeats_a_photo_only_when_none_is_left():
     latents = torch.tensor([[1.0, 0], [1, 0.1], [0, 1]])
     rows = np.arange(3)
     files = SimpleNamespace(digests=rows, items=rows, thumbnails=np.uint8(100 * rows)[:, None].repeat(images.CELLS, 1))
     frozen = SimpleNamespace(config=SimpleNamespace(pull=0))
     photos = SimpleNamespace(rows=rows, files=files, frozen=frozen, latents=latents.__getitem__)
-    for is_varied, expected in (False, [0, 0, 0, 0]), (True, [0, 1, 0, 1]):
+    for is_varied, expected in (False, [0, 0, 0, 0]), (True, [0, 1, 2, 0]):
         gallery = Gallery(photos, is_varied)
         assert gallery.choose(gallery.by_latent.similarities(latents[[0] * 4], [[]] * 4)) == expected
 

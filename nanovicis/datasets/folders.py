@@ -20,7 +20,7 @@ from nanovicis.datasets.listing import Entry, Files
 from nanovicis.distributed import leave_out, print0, progress
 from nanovicis.files import MANIFEST, UserError, is_ours
 
-CLUTTER = re.compile(r"^\.|^(__MACOSX|@eaDir|Icon\r|probe)$")
+CLUTTER = re.compile(r"^\.|^(__MACOSX|@eaDir|Icon\r)$")
 SPLIT = re.compile(r"(.*[ _-])?(train|val|test)(?:ing|id|idation)?([ _-].*|\d+|set|data)?", re.I)
 ANY_FOLDERS = "--dataset photos takes every picture, whatever its folder is called"
 
@@ -53,7 +53,7 @@ def walk(root: Path) -> list[str]:
                     yield from below(Path(entry), f"{path}/", (*above, place))
             elif has_outputs and is_ours(Path(entry)) and (prefix or not is_ours(Path(entry), "sample")):
                 continue
-            elif suffix in SUFFIXES:
+            elif suffix in SUFFIXES and entry.name != "probe":  # the cache has such files
                 yield path
             else:
                 others[suffix].append(path)
@@ -120,12 +120,14 @@ def split_folders(folders: Folders, folder: str) -> dict[str, str]:
     return {}
 
 
-def find_splits(folders: Folders) -> dict[str, str]:
+def find_splits(paths: list[str]) -> dict[str, str]:
     """The splits of a dataset, also inside the wrappers that archives add, such as archive/ or Kaggle's."""
+    folders = folders_of(paths)
     folder = next((base for base in ("ILSVRC/Data/CLS-LOC/", "Data/CLS-LOC/") if base in folders), "")
     while not (splits := split_folders(folders, folder)) and len(folders[folder]) == 1:
         folder += f"{folders[folder][0]}/"
-    return splits
+    is_album = len(splits) == 1 and 2 * sum(path.startswith(tuple(splits.values())) for path in paths) < len(paths)
+    return {} if is_album else splits  # "Train trip" among loose photos is no split
 
 
 def validation_labels(root: Path, folder: Path) -> dict[str, str]:
@@ -162,7 +164,7 @@ def labelled(root: Path, paths: list[str], base: str, split: str | None, nested:
 def list_classes(root: Path, nested: bool) -> list[Entry]:
     """A class is a whole path such as animal/dog/pug if `nested`, and otherwise the first folder of the path."""
     paths = walk(root)
-    splits = find_splits(folders := folders_of(paths))
+    splits, folders = find_splits(paths), folders_of(paths)
     train, val = splits.get("train") if splits else "", splits.get("val")
     if train and not val and set(folders[splits.get("test", "/")]) & set(folders[train]):
         val = splits["test"]  # it has train/'s classes, and so is no heap of unlabelled photos

@@ -84,19 +84,19 @@ def open_source(source: Source, checkpoint: Checkpoint | None, cache: Cache, use
 def resumed_files(listed: Files, past: Past) -> Files:
     """The very photos that a run began with, in their order and their classes of then."""
     rows = listed.rows()
-    if not (past.photos and len(rows)):
+    if not past.photos:
         raise UserError(f"The images in {listed.root} are not the resumed run's: restore them, or use --init.")
     order = rows[listed.digests[rows].argsort(kind="stable")]
     known = listed.digests[order]
     classes: Classes = {}
+    if lost := len(np.setdiff1d(np.concatenate(list(past.photos.values())), known)):
+        raise UserError(
+            f"{listed.root} lacks {lost} of the photos that the resumed run trains on: "
+            "restore them, or go on with --init and another --out."
+        )
     moved = 0
     for label, digests in past.photos.items():
-        classes[label] = order[known.searchsorted(digests).clip(max=len(order) - 1)]
-        if lost := int((listed.digests[classes[label]] != digests).sum()):
-            raise UserError(
-                f"{listed.root} lacks {lost} of the photos of {label} that the resumed run trains on: "
-                "restore them, or go on with --init and another --out."
-            )
+        classes[label] = order[known.searchsorted(digests)]
         moved += int(np.isin(digests, listed.digests[listed.classes.get(label, [])], invert=True).sum())
     if listed.classes.keys().isdisjoint(classes):  # the run made its own classes
         moved = 0

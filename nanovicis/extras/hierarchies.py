@@ -21,7 +21,7 @@ from nanovicis.datasets.concept_tree import (
     lineage,
 )
 from nanovicis.datasets.duplicates import Seen
-from nanovicis.datasets.folders import ANY_FOLDERS, SPLIT, find_splits, folders_of
+from nanovicis.datasets.folders import ANY_FOLDERS, SPLIT, find_splits
 from nanovicis.datasets.listing import Classes, Files
 from nanovicis.datasets.sources import Past, Source
 from nanovicis.distributed import on_rank0
@@ -140,7 +140,7 @@ def like_splits(classes: Collection[str], has_splits: bool) -> list[str]:
 
 
 def splits_of(files: Files) -> dict[str, str]:
-    return find_splits(folders_of(map(os.fsdecode, files.names)))
+    return find_splits(list(map(os.fsdecode, files.names)))
 
 
 def refuse_splits(files: Files) -> None:

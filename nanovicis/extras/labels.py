@@ -150,8 +150,9 @@ def with_labels(dataset: Any, frozen: Frozen, cache: Cache, outputs: list[Output
     command += ["--attributes", *columns, "--out", f"{table.parent}-corrected"]
     kinds = "its subfolders (--dataset photos ignores those)" if has_kinds else "clusters of features"
     print0(
-        f"Wrote {table}: {len(common['kind'])} kinds, which are {kinds}, and {len(common['colour'])} colours. They are "
-        "guesses, so the run has no score. To correct them or add a column, edit that file and run:\n  "
+        f"Wrote {table}: {len(common['kind'])} kinds, which are {kinds}, and {len(common['colour'])} guessed colours.\n"
+        "Every photo trains, in a val folder too, so the run has no score. Try it with sample.py --web.\n"
+        "To correct the labels, edit that file and run this; name any column that you add in --attributes:\n  "
         + (subprocess.list2cmdline if os.name == "nt" else shlex.join)(command)
     )
     files = files.only({label: np.array(rows) for label, rows in sorted(classes.items())})

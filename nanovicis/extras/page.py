@@ -22,7 +22,7 @@ except ImportError as error:
     raise UserError("--web needs Gradio: pip install gradio") from error
 
 PAGE = 40  # pictures of the folder that are shown at a time
-IDEA = "The set shows a concept, such as colour. The results keep the query's value of it."
+IDEA = "Choose a set that {} a concept. The results keep the query's value of it."
 CLICKS = "Choose where pictures go. A click puts one there, and another click takes it out."
 WRITING = Lock()  # two threads may show the same picture
 CSS = """
@@ -87,10 +87,11 @@ def add_dropped(chosen: Chosen, part: int, paths: list[str]) -> Any:
 def build(sampler: Any, request: Any) -> gr.Blocks:
     retrieves, is_slow = sampler.frozen.retrieves, sampler.config.width > 256  # B, L and the authors' model
     paths, complaint = {}, ""
+    sampler = sampler.with_gallery(request.gallery or (retrieves and request.web))
     try:
-        files = sampler.cache.read(list_images(request.web))
+        is_listed = retrieves and not request.gallery
+        files = sampler.gallery.images.files if is_listed else sampler.cache.read(list_images(request.web))
         paths = {files.digests[row]: files.path(row) for row in files.rows()}
-        sampler = sampler.with_gallery(request.gallery or (retrieves and request.web))
     except UserError as error:  # pictures can still be dropped in
         print(complaint := str(error))
     mixed = sorted(paths)  # digests are as good as random
@@ -121,7 +122,7 @@ def build(sampler: Any, request: Any) -> gr.Blocks:
                 raise UserError("A set needs two or more pictures, and a query: click on some.")
             prompts = [sampler.prompt(context, *query) for context, query in pairs]
             note = "\n".join(str(sampler.concept(prompt) or "") for prompt in prompts)
-            plain = sampler.gallery.neighbours(chosen[0], *chosen[1], request.samples) if sampler.gallery else []
+            plain = sampler.gallery.neighbours(chosen[0], *chosen[1], request.samples) if retrieves else []
             results = []
             for result in sampler.stream(prompts, request.samples, request.guidance, seed):
                 results.append(captioned(result))
@@ -131,11 +132,12 @@ def build(sampler: Any, request: Any) -> gr.Blocks:
         except UserError as error:
             yield str(error), [], []
 
+    idea = IDEA.format(sampler.known.get("relation", "varies over the kinds of"))
     parts = ["Set", "Query"] if retrieves else ["Set", "Query", "Second set", "Second query"]
     with gr.Blocks(analytics_enabled=False, title="nanoVICIS") as blocks, gr.Row():
         chosen, seed = gr.State(fill([[] for _ in parts], 0, [*examples][1:])), gr.State(request.seed)
         with gr.Column():
-            part = gr.Radio(parts, value="Set", type="index", label=IDEA, info=CLICKS)
+            part = gr.Radio(parts, value="Set", type="index", label=idea, info=CLICKS)
             page = gr.Dropdown([f"Page {i + 1}" for i, _ in enumerate(pages)], type="index", container=False)
             folder = Shelf(turn, inputs=page, label=complaint, show_label=bool(complaint), allow_preview=False, elem_id="folder")
             drop = gr.File(file_count="multiple", show_label=False, elem_id="drop")

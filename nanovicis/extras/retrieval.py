@@ -43,7 +43,7 @@ class Gallery:
     """It stands in for the decoder. A result is the row of a photo."""
 
     def __init__(self, images: Images, is_varied: bool = True):
-        """If it `is_varied`, a photo that was found makes way for a close second. A score takes each result alone."""
+        """If it `is_varied`, a photo that was found makes way for the next best. A score takes each result alone."""
         self.images = images
         self.is_varied = is_varied
         self.thumbnails = torch.from_numpy(images.files.thumbnails)
@@ -123,10 +123,9 @@ class Gallery:
     def choose(self, scores: Tensor) -> list[int]:
         """The row of the best photo for each of the scores (results, photos)."""
         rows = self.by_latent.rows
-        repeat_cost = 0.2 * (1 + self.images.frozen.config.pull)  # the pull widens the gaps to bridge
         for i, score in enumerate(scores if self.is_varied else ()):
             is_repeat = np.isin(rows, self.like(self.thumbnails[rows[score.argmax()]]))
-            scores[i + 1 :, torch.from_numpy(is_repeat)] -= repeat_cost
+            scores[i + 1 :, torch.from_numpy(is_repeat)] -= 1000  # a repeat is the last resort
         return rows[scores.argmax(1).numpy()].tolist()
 
     def pictures(self, rows: Sequence[int]) -> list[Image.Image]:

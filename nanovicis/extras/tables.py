@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from nanovicis.datasets.attributes import Values, class_of
 from nanovicis.datasets.concept_tree import composed
-from nanovicis.datasets.folders import SPLIT, find_splits, folders_of, walk
+from nanovicis.datasets.folders import SPLIT, find_splits, walk
 from nanovicis.datasets.listing import Entry, Files
 from nanovicis.datasets.sources import Source
 from nanovicis.distributed import leave_out, print0
@@ -145,7 +145,7 @@ def split_column(sheet: Sheet, candidates: Iterable[int]) -> int | None:
 def read_rows(source: Source, attributes: Sequence[str]) -> tuple[list[Row], dict[str, str]]:
     """The rows that have a picture, and the spelling of each heading."""
     root, paths = source.data, walk(source.data)
-    tops = find_splits(folders_of(paths))
+    tops = find_splits(paths)
     usual = ([root / top / "metadata.csv", root / top / "metadata.jsonl"] for top in ["", *tops.values()])
     if not (tables := source.table or [table for both in usual for table in [*filter(Path.exists, both)][:1]]):
         raise UserError(f"{root} has no metadata.csv: pass --table with the CSV of its pictures, or --dataset photos.")
