@@ -42,7 +42,7 @@ from nanovicis.hardware import Compute, limit_threads, pick_compute, should_comp
 from nanovicis.muon import Muon
 from nanovicis.naming import known_concepts
 from nanovicis.networks.frozen import Frozen
-from nanovicis.presets import FOR_TABLES, PRESETS, RELEASED, Config, suitable_steps
+from nanovicis.presets import FOR_GUESSES, FOR_TABLES, PRESETS, RELEASED, Config, suitable_steps
 from nanovicis.run import (
     Chores,
     Run,
@@ -238,7 +238,8 @@ def prepare(run: Run, start: Checkpoint, flags: dict[str, Any], parts: Parts) ->
 
 def defaults(preset: str, dataset: str, needs_labels: bool = False) -> Config:
     """The preset, as it suits a dataset."""
-    config = (PRESETS | FOR_TABLES if needs_labels or dataset == "table" else PRESETS).get(preset, RELEASED)
+    variants = FOR_GUESSES if needs_labels else FOR_TABLES if dataset == "table" else {}
+    config = (PRESETS | variants).get(preset, RELEASED)
     factor = STEPS_FACTOR if dataset == "toy" else 1
     return replace(config, steps=round(factor * config.steps), fit_steps=round(factor * config.fit_steps))
 

@@ -67,7 +67,7 @@ def test_the_default_toy_run_learns_every_attribute():
     assert [accuracy[f"{name}, one of five wrong"] >= x for name, x in zip(GROUPS, [90, 80, 72], strict=True)] == [
         1
     ] * 3
-    assert min(entropy["one concept"], entropy["two concepts"]) >= 1.9  # the paper has 1.88, and a copy 0
+    assert min(entropy["one concept"], entropy["two concepts"]) >= 1.88  # the paper's; a misread set costs 0.02
     assert accuracy["one concept, query off the grid"] >= 90 and accuracy["one concept, wrong context"] < 25
     assert last_set_gain("runs/toy") > 0.1
     print(shares := kept_by_two_queries(Sampler.load("runs/toy/ckpt.pt")))
