@@ -6,7 +6,6 @@ python experiments/transformations.py --dataset folder --data my_edits --model t
 It takes the flags of train.py. docs/experiments.md shows the folder layouts.
 """
 
-import hashlib
 import json
 import random
 import re
@@ -28,6 +27,7 @@ from experiments.study import averaged
 from model import VICIS
 from nanovicis.cli import run_script
 from nanovicis.datasets.attributes import class_of
+from nanovicis.datasets.feature_cache import file_digest
 from nanovicis.datasets.folders import walk
 from nanovicis.datasets.images import Picture, open_image
 from nanovicis.datasets.listing import Entry, Files
@@ -164,9 +164,10 @@ def read_edits(source: Source, past: Past) -> Dataset:
         raise UserError("Edits come from --dataset toy or folder: choose one of them.")
     files: Any = PairFiles(source.data)
     with file_errors("read a picture in", source.data):
-        keys = [(hashlib.sha256(files.path(row).read_bytes()).digest(), files.parts[row]) for row in range(len(files))]
-    firsts = {key: row for row, key in reversed(list(enumerate(keys)))}  # edits may share a picture
-    files = files.keeping(np.array(list(firsts.values())))
+        digests = np.array([file_digest(files.path(row).read_bytes()) for row in range(len(files))])
+    is_first = np.isin(np.arange(len(files)), np.unique(digests + files.parts, return_index=True)[1])
+    files.digests[~is_first] = digests[~is_first]  # edits may share a picture: the cache finds it by its digest
+    files = files.keeping(is_first)
     return Dataset(source, files, files, files.only({}), {"edit": list(files.edits)}, past.seen)
 
 

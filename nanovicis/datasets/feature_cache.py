@@ -39,6 +39,10 @@ def hashed(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
+def file_digest(contents: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(contents).digest()[:8], "little", signed=True)
+
+
 def stamp(path: str) -> int:
     """It changes when a file does; the ctime catches an edit that keeps the mtime. A bucket's inodes do not last."""
     with suppress(OSError):  # a broken link, which is reported with the other unreadable files
@@ -157,7 +161,7 @@ class Cache:
         def read_one(row: int) -> tuple[int, int, np.ndarray, dict[Output, Tensor]] | None:
             try:
                 contents = image_bytes(path := files.path(row))
-                digest = int.from_bytes(hashlib.sha256(contents).digest()[:8], "little", signed=True)
+                digest = file_digest(contents)
                 if files.digests[row] not in (0, digest):
                     raise UserError(f"{path} has changed since it was listed.")
                 picture = files.crop(row, open_image(path, contents))
