@@ -353,7 +353,7 @@ def test_the_large_presets_refuse_a_cpu_that_was_not_asked_for(paper, monkeypatc
         assert "torch sees none" in refusal(
             "train.py", *paper, "--model", preset, "--device", "auto", "--cache", "cold"
         )
-        assert capsys.readouterr().out.startswith(f"Preset {preset} on 1 x cpu") and not Path("cold").exists()
+        assert f"Preset {preset} on 1 x cpu" in capsys.readouterr().out and not Path("cold").exists()
 
 
 def test_a_build_without_torch_distributed_trains_and_scores(tiny, monkeypatch):

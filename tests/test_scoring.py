@@ -286,7 +286,7 @@ def test_a_val_folder_that_cannot_be_used_does_not_stop_training(train, capsys):
 def test_an_untrained_model_does_not_beat_its_wrong_context(toy, tiny, common, preset):
     flags = {"toy": toy, "tiny": tiny, "retrieval": [*common, "--latent-channels", 8]}[preset]
     script("train.py", *flags, "--steps", 1, "--lr", 1e-12, "--muon-lr", 0, "--out", "run")
-    table = scores("run/ckpt.pt", "--episodes", 10 if preset == "toy" else 40, "--queries", 20)
+    table = scores("run/ckpt.pt", "--episodes", 10 if preset == "toy" else 40, "--queries", 40)
     if preset == "toy":
         assert table["accuracy"] <= table["rows"]["one concept, wrong context"]["accuracy"] + table["accuracy_ci"]
     else:

@@ -21,9 +21,9 @@ from torch import Tensor, nn
 
 from model import Adapter, SetLearner, SiT, Sizes, mlp
 from nanovicis.datasets.feature_cache import Cache
-from nanovicis.datasets.folders import list_classes, list_images
+from nanovicis.datasets.folders import list_classes, list_images, walk
 from nanovicis.datasets.images import CELLS
-from nanovicis.datasets.listing import Files
+from nanovicis.datasets.listing import Entry, Files
 from nanovicis.distributed import on_rank0
 from nanovicis.extras.hierarchies import splits_of
 from nanovicis.files import UserError
@@ -132,6 +132,11 @@ def find_seen_photos(checkpoint: Contents, folders: list[Path], cache: Cache) ->
     """An export keeps no thumbnails of its photos, so they are made again from those files that are still there."""
 
     def training_split(folder: Path) -> Files:
+        if checkpoint["kind"] == "Transformations" and checkpoint.get("fingerprint"):  # each before, then its after
+            pairs: dict[str, list[str]] = {}
+            for path in walk(folder):
+                pairs.setdefault(re.sub(r"(?i)_(before|after)\.\w+$", "", path), []).append(path)
+            return Files(folder, [Entry(pair[side]) for pair in pairs.values() for side in (-1, 0)])
         if checkpoint["dataset"] not in ("folder", "imagenet"):
             return list_images(folder)
         files = Files(folder, list_classes(folder, nested=checkpoint["dataset"] == "folder")).of_split("train")
