@@ -205,7 +205,8 @@ def test_retrieval_and_ranking_follow_the_attribute_that_the_set_agrees_on(train
     monkeypatch.setattr("nanovicis.networks.dinov2.DINOv2.forward", waves)
     shutil.rmtree("shop")
     write_catalogue(Path("shop"), count=36)  # so that each pair of values has held-out photos to retrieve
-    script(*train, "--latent-channels", 4, "--steps", 400, "--sets", 16, "--pairs", 4, "--flow-steps", 8)
+    quieter = "--feature-noise", 0.5  # the preset's noise suits 1,536 numbers, and drowns the set in these 16
+    script(*train, *quieter, "--latent-channels", 4, "--steps", 400, "--sets", 16, "--pairs", 4, "--flow-steps", 8)
     pulled, rows = (scores("run/ckpt.pt", *flags)["rows"] for flags in ([], ["--pull", 0]))
     for name in "  red", "  blue":
         assert rows[name]["accuracy"] > 80 > 55 > rows[name]["wrong_context"]
