@@ -54,7 +54,7 @@ def serving(browser, ckpt, folder, *flags):
         while f"http://127.0.0.1:{port}" not in said:
             said += (line := server.stdout.readline())
             assert line, said
-        yield lambda: Tab(window.new_page(), f"http://127.0.0.1:{port}")
+        yield lambda **how: Tab(window.new_page(), f"http://127.0.0.1:{port}", **how)
         window.close()
         server.send_signal(signal.SIGINT)
         said += finish(server)
@@ -66,10 +66,10 @@ def serving(browser, ckpt, folder, *flags):
 
 
 class Tab:
-    def __init__(self, page, address):
+    def __init__(self, page, address, is_empty=False):
         self.page, self.address = page, address
         page.goto(address)
-        self.until(lambda: self.sources("folder") and self.sources("Query"))
+        self.until(lambda: is_empty or (self.sources("folder") and self.sources("Query")))
 
     def until(self, is_done):
         deadline = time.monotonic() + 60
@@ -251,8 +251,9 @@ def test_a_slow_model_waits_for_the_button_and_can_be_stopped(browser, home, tin
 
 
 @pytest.mark.slow
-def test_an_empty_folder_gets_one_sentence(tiny_run):
-    pytest.importorskip("gradio")
+def test_an_empty_folder_gets_one_sentence_and_a_model_that_draws_goes_on(browser, tiny_run):
     Path("empty").mkdir()
-    with mock.patch.dict(os.environ):
-        assert "holds no images" in refusal("sample.py", "--ckpt", tiny_run / "ckpt.pt", "--web", "empty")
+    with serving(browser, tiny_run / "ckpt.pt", "empty") as new_tab:
+        tab = new_tab(is_empty=True)
+        tab.page.get_by_text("holds no images").wait_for()
+        tab.until(lambda: tab.note() == TOO_FEW)
