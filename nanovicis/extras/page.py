@@ -139,7 +139,9 @@ def build(sampler: Any, request: Any) -> gr.Blocks:
         with gr.Column():
             part = gr.Radio(parts, value="Set", type="index", label=idea, info=CLICKS)
             page = gr.Dropdown([f"Page {i + 1}" for i, _ in enumerate(pages)], type="index", container=False)
-            folder = Shelf(turn, inputs=page, label=complaint, show_label=bool(complaint), allow_preview=False, elem_id="folder")
+            folder = Shelf(
+                turn, inputs=page, label=complaint, show_label=bool(complaint), allow_preview=False, elem_id="folder"
+            )
             drop = gr.File(file_count="multiple", show_label=False, elem_id="drop")
         with gr.Column():
             example = gr.Dataset(components=["text"], samples=[[name] for name in examples], samples_per_page=16)
