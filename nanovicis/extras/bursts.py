@@ -22,7 +22,7 @@ def without_bursts(held_out: Files, listed: Files, seen: Seen, frozen: Frozen, c
     is_seen, rows = np.isin(listed.digests, seen.digests), held_out.rows()
     images = Images(listed.keeping(np.union1d(rows, np.flatnonzero(is_seen))), frozen, cache)
     order = images.rows[np.lexsort([listed.digests[images.rows], ~is_seen[images.rows]])]  # those seen come first
-    features = F.normalize(images.features(order)[:, -frozen.encoder.width :], dim=1)
+    features = F.normalize(frozen.last_layer(images.features(order)), dim=1)
     classes = torch.from_numpy(np.unique(images.files.labels()[order], return_inverse=True)[1])
     asked = torch.from_numpy(np.flatnonzero(~is_seen[order]))
     probes = asked[:PROBES]

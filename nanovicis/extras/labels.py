@@ -90,7 +90,7 @@ def clusters(images: Images) -> list[str]:
     """Each photo's, by the encoder's last layer, which knows kinds best. Copies of a file count once."""
 
     def unit_features(rows: np.ndarray) -> Tensor:
-        return F.normalize(images.features(rows)[:, -images.frozen.encoder.width :], dim=1)
+        return F.normalize(images.frozen.last_layer(images.features(rows)), dim=1)
 
     distinct = images.rows[np.unique(images.keys[images.rows], return_index=True)[1]]  # in an order as good as random
     count = min(MOST_KINDS, round(2 * len(distinct) ** 0.5))
@@ -141,9 +141,8 @@ def with_labels(dataset: Any, frozen: Frozen, cache: Cache, outputs: list[Output
     classes = defaultdict(list)
     for row, kind, colour in zip(images.rows, *columns.values(), strict=True):
         writer.writerow([as_text(os.fsdecode(files.names[row]), "./"), as_text(kind, "'"), colour])
-        classes[class_of({name: x for name, x in (("colour", colour), ("kind", kind)) if x in common[name]})].append(
-            row
-        )
+        values = {name: x for name, x in (("colour", colour), ("kind", kind)) if x in common[name]}
+        classes[class_of(values)].append(row)
     on_rank0(lambda: write_output(table, text.getvalue().encode("utf-8-sig", "backslashreplace"), "run"))
 
     command = ["python", "train.py", "--dataset", "table", "--data", str(files.root), "--table", str(table)]

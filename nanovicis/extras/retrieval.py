@@ -54,10 +54,7 @@ class Gallery:
 
     @cached_property
     def by_feature(self) -> Index:
-        return Index(self.images, lambda rows: self.last_layer(self.images.features(rows)))
-
-    def last_layer(self, features: Tensor) -> Tensor:
-        return features[:, -self.images.frozen.encoder.width :]
+        return Index(self.images, lambda rows: self.images.frozen.last_layer(self.images.features(rows)))
 
     def copies(self, pictures: Sequence[Picture]) -> list[int]:
         """The rows of the photos that are one of these, whatever their files are called."""
@@ -83,7 +80,7 @@ class Gallery:
     def neighbours(self, context: Sequence[Picture], query: Picture, count: int) -> list[Image.Image]:
         """The photos nearest to a query, with no model and no set. None is an input."""
         frozen = self.images.frozen
-        feature = self.last_layer(frozen.features(frozen.encoder.read([query])))
+        feature = frozen.last_layer(frozen.features(frozen.encoder.read([query])))
         ranked = self.by_feature.neighbours(feature, [self.copies([*context, query])], len(self.images.rows))
         return self.pictures(self.first(ranked[0], count, ()))
 

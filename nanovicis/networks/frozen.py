@@ -118,6 +118,10 @@ class Frozen:
         """The CLS tokens (B, D) of pictures (B, 3, H, W)."""
         return self.standardised(torch.cat([self.encode(part)[:, 0] for part in pictures.split(BATCH)]))
 
+    def last_layer(self, features: Tensor) -> Tensor:
+        """That part of features (B, D) which knows kinds best."""
+        return features[:, -self.encoder.width :]
+
     def context_tokens(self, contexts: Tensor) -> Tensor:
         """The set learner's input (B, N, T, D), from uint8 pictures (B, N, 3, H, W) unless they are cached tokens."""
         if contexts.is_floating_point():
