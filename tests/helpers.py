@@ -8,6 +8,7 @@ import re
 import runpy
 import shutil
 import socket
+import struct
 import subprocess
 import sys
 import zlib
@@ -17,7 +18,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
 
@@ -76,15 +76,33 @@ def weights(run):
     return load_checkpoint(Path(run, "ckpt.pt"), None)["weights"]
 
 
+def write_pixels(path, pixels):
+    """A BMP or a PNG, written here and uncompressed. A photo's bytes decide its split and tell it to a checkpoint, and
+    an encoder's may change with its version."""
+    pixels = np.asarray(pixels).astype(np.uint8)
+    height, width, _ = pixels.shape
+    if path.suffix == ".bmp":
+        rows = b"".join(row[:, ::-1].tobytes() + bytes(-3 * width % 4) for row in pixels[::-1])
+        header = 54 + len(rows), 0, 54, 40, width, height, 1, 24, 0, len(rows), 3780, 3780, 0, 0
+        path.write_bytes(b"BM" + struct.pack("<6I2H6I", *header) + rows)
+        return
+    rows = b"".join(b"\0" + row.tobytes() for row in pixels)
+    stored = b"\x78\1\1" + struct.pack("<2H", len(rows), len(rows) ^ 0xFFFF) + rows
+    chunks = b"IHDR" + struct.pack(">2I5B", width, height, 8, 2, 0, 0, 0)
+    chunks = chunks, b"IDAT" + stored + struct.pack(">I", zlib.adler32(rows)), b"IEND"
+    framed = (struct.pack(">I", len(x) - 4) + x + struct.pack(">I", zlib.crc32(x)) for x in chunks)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
 def write_photos(root, classes=CLASSES, count=6, seed=0, suffix="png"):
-    """Each class is noise around a colour of its own. The same arguments give the same pixels on any machine."""
+    """Each class is noise around a colour of its own. The same arguments give the same bytes on any machine."""
     rng = np.random.RandomState(seed)
     for i, name in enumerate(classes):
         (root / name).mkdir(parents=True, exist_ok=True)
         colour = np.array(COLOURS[i % len(COLOURS)])
         for n in range(count):
             pixels = colour + rng.uniform(-40, 40, (30, 40, 3))
-            Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{n}.{suffix}")
+            write_pixels(root / name / f"{n}.{suffix}", pixels)
     return root
 
 
@@ -147,12 +165,12 @@ def write_networks(root):
 
 def write_pairs(root):
     """Two edits, of three pairs each."""
-    for edit, colour in ("redden", "red"), ("whiten", "white"):
+    for edit, colour in ("redden", (255, 0, 0)), ("whiten", (255, 255, 255)):
         (root / edit).mkdir(parents=True)
         for n in range(3):
-            before = Image.new("RGB", (20, 20), COLOURS[n])
-            before.save(root / edit / f"{n}_before.bmp")
-            Image.blend(before, Image.new("RGB", before.size, colour), 0.5).save(root / edit / f"{n}_after.bmp")
+            before = np.full((20, 20, 3), COLOURS[n])
+            write_pixels(root / edit / f"{n}_before.bmp", before)
+            write_pixels(root / edit / f"{n}_after.bmp", (before + colour) // 2)
     return root
 
 
@@ -163,7 +181,7 @@ def write_goods(root):
     for n, (red, blue, _) in enumerate(itertools.product([40, 130, 215], [40, 130, 215], range(12))):
         pixels = np.array([red, 128, blue]) + rng.uniform(-35, 35, (30, 30, 3))
         for name, lighter in [(f"{n}.bmp", 0), (f"{n}b.bmp", 2)][: 1 if n % 9 else 2]:
-            Image.fromarray((pixels + lighter).astype(np.uint8)).save(root / name)
+            write_pixels(root / name, pixels + lighter)
             lines.append(f"{name},r{red},b{blue}")
     (root / "goods.csv").write_text("\n".join(lines))
 

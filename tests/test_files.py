@@ -50,7 +50,9 @@ def test_exif_rotation_is_applied(picture, name):
 
 def test_colour_modes_and_wrong_suffixes_give_the_same_pixels(picture):
     picture.convert("CMYK").save("cmyk.tif")
-    picture.quantize(16).save("palette.gif")
+    colours, indices = np.unique(np.asarray(picture).reshape(-1, 3), axis=0, return_inverse=True)
+    (indexed := Image.fromarray(indices.astype(np.uint8).reshape(48, 64))).putpalette(colours.tobytes())
+    indexed.save("palette.gif")
     picture.save("é猫 (1).JPEG", "PNG")
     (clear := picture.convert("RGBA")).paste((0, 0, 0, 0), (0, 0, 32, 16))
     clear.save("clear.png")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    CLASSES,
     ROOT,
     losses,
     refusal,
@@ -31,8 +32,8 @@ from nanovicis.checkpoint import load_checkpoint
 from sample import Inference, Sampler
 from toy.judge import HELD_OUT, clean_pictures
 
-ONE, TWO, THREE, FOUR = (ROOT / f"tests/format{n}" for n in (1, 2, 3, 4))
-RETRIEVING = "retrieval", "goods", "clusters", "tuned"
+ONE, TWO, THREE, FOUR, FIVE = FOLDERS = [ROOT / f"tests/format{n}" for n in range(1, 6)]
+RETRIEVING = "retrieval", "goods", "clusters", "tuned", "guessed", "albums"
 KINDS = {"prompting": VisualPrompting, "transformations": Transformations}
 TRAINERS = {"prompting": "experiments/visual_prompting.py train", "transformations": "experiments/transformations.py"}
 STORED = [pytest.param(path, id=f"{path.parent.name}-{path.stem}") for path in sorted(ROOT.glob("tests/format*/*.pt"))]
@@ -49,6 +50,8 @@ def their_files(elsewhere):
     Path("flat").mkdir()
     for n, path in enumerate(sorted(Path("photos").rglob("*.bmp"))):
         shutil.copy(path, f"flat/{n}.bmp")
+    for name in CLASSES:
+        shutil.copytree(f"photos/{name}", f"albums/{Path(name).name}")
 
 
 def recorded(ckpt):
@@ -78,13 +81,14 @@ def test_it_samples_the_same_and_so_does_its_export(home, toy, ckpt):
 @pytest.mark.parametrize("ckpt", STORED)
 def test_it_resumes_the_same(home, toy, ckpt, capsys):
     folders = {"toy": home / "toy", "transformations": "edits", "shop": "shop", "goods": "goods", "clusters": "flat"}
-    data = folders.get(ckpt.stem, "photos")
-    flags = resume(ckpt, "--dataset", {"toy": "toy", "goods": "table"}.get(ckpt.stem, "folder"), "--data", data)
+    data = (folders | {"guessed": "flat", "albums": "albums"}).get(ckpt.stem, "photos")
+    dataset = {"toy": "toy", "goods": "table", "guessed": "photos"}.get(ckpt.stem, "folder")
+    flags = resume(ckpt, "--dataset", dataset, "--data", data)
     script(*TRAINERS.get(ckpt.stem, "train.py").split(), *flags)
     before = torch.load(ckpt)["training"]["losses"]
-    assert losses("run")[:40].equal(before["loss"] if ckpt.parent == FOUR else before)
+    assert losses("run")[:40].equal(before["loss"] if ckpt.parent in (FOUR, FIVE) else before)
     assert {int(state["step"]) for state in training("run")["state"]["adam"]["state"].values()} == {43}
-    if ckpt.stem != "toy" or ckpt.parent in (THREE, FOUR):  # an older toy goes on with other episodes
+    if ckpt.stem != "toy" or ckpt.parent not in (ONE, TWO):  # an older toy goes on with other episodes
         np.testing.assert_allclose(losses("run")[40:], recorded(ckpt)["losses"], rtol=2e-3)
     header, old, new = (line.split(",") for line in Path("run/log.csv").read_text().splitlines())
     assert len(header) == len(old) == len(new) and (old[0], new[0]) == ("40", "43")
@@ -97,6 +101,7 @@ def test_it_resumes_the_same(home, toy, ckpt, capsys):
         ONE / "retrieval.pt",
         *(old / f"{name}.pt" for old in (TWO, THREE) for name in ("retrieval", "tiny", "paper")),
         *(FOUR / f"{name}.pt" for name in ("retrieval", "tuned", "clusters")),
+        *(FIVE / f"{name}.pt" for name in ("retrieval", "tuned")),
     ],
 )
 def test_it_scores_the_same_on_the_split_that_it_was_trained_with(ckpt, monkeypatch):
@@ -112,7 +117,7 @@ def test_those_of_format_1_that_draw_are_scored_on_that_split_too(name):
     assert scores(ONE / f"{name}.pt", "--data", "photos", "--episodes", 2)["title"].startswith(f"{held_out} held-out")
 
 
-@pytest.mark.parametrize("folder", [ONE, TWO, THREE, FOUR])
+@pytest.mark.parametrize("folder", FOLDERS)
 def test_the_toy_is_scored_by_what_it_draws(home, toy, folder, monkeypatch):
     def results(self, prompts, samples, *flags, original=Sampler.results):
         """The model runs, but every second picture gives way to the clean one of its query."""
@@ -127,13 +132,13 @@ def test_the_toy_is_scored_by_what_it_draws(home, toy, folder, monkeypatch):
     assert 50 <= evaluate(sampler, dataset, Scoring(episodes=2, queries=20)).rows["one concept"]["accuracy"] < 65
 
 
-@pytest.mark.parametrize("folder", [THREE, FOUR])
+@pytest.mark.parametrize("folder", [THREE, FOUR, FIVE])
 def test_a_table_that_had_look_alikes_left_out_scores_the_same(folder):
     table = scores(folder / "goods.pt", "--data", "goods", "--episodes", 5)
     assert table["accuracy"] == pytest.approx(recorded(folder / "goods.pt")["accuracy"])
 
 
-@pytest.mark.parametrize("folder", [ONE, TWO, THREE, FOUR])
+@pytest.mark.parametrize("folder", FOLDERS)
 def test_an_export_and_a_fine_tuned_model_keep_the_split(folder):
     title = scores(folder / "retrieval.pt", "--data", "photos")["title"]
     script("export.py", "--ckpt", folder / "retrieval.pt", "--out", "small.pt")

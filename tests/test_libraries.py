@@ -186,12 +186,19 @@ def test_a_large_photo_is_shrunk_to_one_size_and_reads_as_a_small_one_does():
     large, profile = smooth((2000, 1500)), ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     (exif := Image.Exif())[0x0112] = 6
     large.rotate(90, expand=True).save("turned.jpg", exif=exif, icc_profile=profile, quality=95)
-    large.quantize(256).save("palette.png", compress_level=1)
-    for source in "turned.jpg", Image.open("turned.jpg"), "palette.png":
+    for source in "turned.jpg", Image.open("turned.jpg"):
         assert open_image(source).size == (683, 512)
         assert (read_image(source, 64).float() - read_image(smooth((800, 600)), 64)).abs().mean() < 6
     assert (read_image("turned.jpg", 64).float() - read_image(Image.open("turned.jpg"), 64)).abs().mean() < 1
     assert open_image(smooth((1600, 1200))).size == (1600, 1200)
+
+
+def test_a_large_picture_with_a_palette_is_shrunk_by_its_colours():
+    stripes = Image.fromarray(np.tile(np.array([0, 2], np.uint8), (1500, 1000)))
+    stripes.putpalette([0, 0, 0, 255, 0, 0, 0, 0, 200])  # the mean of the two indices is red
+    stripes.save("palette.png")
+    assert open_image("palette.png").size == (683, 512)
+    assert open_image("palette.png").getpixel((300, 300)) == pytest.approx((0, 0, 100), abs=5)
 
 
 def test_heic_is_read_upright():
