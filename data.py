@@ -74,7 +74,7 @@ def read(source: Source, past: Past, split: str = "train") -> Dataset:
         case "imagenet":  # a folder for each class; WordNet says that a pug is a dog, and a dog an animal
             files = Files(root, list_classes(root, nested=False))
             concepts = choose_tree(files.of_split(split), source, past, from_wordnet)
-        case "folder":  # nested, as in animal/dog/pug
+        case "folder" | "animals":  # nested, as in animal/dog/pug
             files = Files(root, list_classes(root, nested=True))
             concepts = choose_tree(files.of_split(split), source, past, from_folders)
         case "table":  # a CSV gives each picture's attributes
@@ -86,7 +86,7 @@ def read(source: Source, past: Past, split: str = "train") -> Dataset:
 
             files, concepts = list_photos(root, past.concepts)
         case _:
-            raise UserError(f"There is no --dataset {source.dataset}: choose toy, photos, folder, table or imagenet.")
+            raise UserError(f"There is no --dataset {source.dataset}: choose one of those that --help names.")
     return Dataset(source, files, files.of_split("train"), files.of_split("val"), concepts, past.seen)
 
 
@@ -99,7 +99,7 @@ def choose_tree(files: Files, source: Source, past: Past, own_tree: Callable[[Co
         return given_hierarchy(source.hierarchy, classes, past)
     if past.photos or classes.intersection(known.classes):  # a resumed run always keeps its tree
         return known
-    if source.dataset == "folder" and not source.as_tree:
+    if source.is_folder and not source.as_tree:
         from nanovicis.extras.hierarchies import refuse_splits
 
         refuse_splits(files)
@@ -188,7 +188,7 @@ def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
             f"{files.root} has no held-out photo that is new to the model: give --data other photos with true labels, "
             "and their --dataset, such as folder or table."
         )
-    if dataset.source.dataset == "folder" and not dataset.source.keep_bursts:
+    if dataset.source.is_folder and not dataset.source.keep_bursts:
         from nanovicis.extras.bursts import without_bursts
 
         files = without_bursts(files, dataset.files, seen, frozen, cache)
@@ -316,8 +316,16 @@ class TreeEpisodes:
         return episode
 
     def showcase(self, rng: random.Random, size: int) -> list[tuple[str, list[int], int]]:
-        sets = [(c, self.context(rng, c, size)) for c in rng.sample(self.concepts, min(4, len(self.concepts)))]
-        return [(concept, context, self.pick(rng, concept, context)) for concept, context in sets]
+        """Fig. 1, as (title, context, query): each of a few queries under a broad set, and then under a narrow one."""
+        lowest = [concept for concept in self.concepts if not set(self.tree.children[concept]) & set(self.concepts)]
+        rows = []
+        for narrow in rng.sample(lowest, min(3, len(lowest))):
+            sets = {f"narrow set: {narrow}": self.context(rng, narrow, size)}
+            if broad := self.tree.parent.get(narrow):
+                sets = {f"broad set: {broad}": self.context(rng, broad, size)} | sets
+            query = self.pick(rng, narrow, [row for context in sets.values() for row in context])
+            rows += [(title, context, query) for title, context in sets.items()]
+        return rows
 
 
 def add_outliers(context: list[int], count: int, rows: np.ndarray, rng: random.Random) -> None:

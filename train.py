@@ -63,6 +63,7 @@ from nanovicis.training_log import Log
 from sample import Prompt, Sampler
 from toy.judge import STEPS_FACTOR, check_autoencoder
 
+DEFAULT_PRESETS = {"toy": "toy", "animals": "animals", "imagenet": "L"}  # by dataset; any other's is `retrieval`
 COMMON_FLAGS = ["dataset", "data", "table", "attributes", "model", "out", "resume", "init", "steps", "seed", "device"]
 COMMON_FLAGS += ["micro_sets"]
 MEMORY_ADVICE = "add --resume with a lower --micro-sets or with --recompute, neither of which changes the result"
@@ -205,11 +206,11 @@ def prepare(run: Run, start: Checkpoint, flags: dict[str, Any], parts: Parts) ->
     source, past = open_source(from_flags(Source, flags), start, cache, "resume" if resumed else "fine-tune")
     dataset = on_rank0(lambda: parts.read(source, past))
     needs_labels = False
-    if source.dataset in ("photos", "folder") and not resumed:
+    if (source.is_folder or source.dataset == "photos") and not resumed:
         from nanovicis.extras import labels
 
         needs_labels = labels.lacks_concepts(dataset)
-    preset = run.model or start.get("preset") or {"toy": "toy", "imagenet": "L"}.get(source.dataset, "retrieval")
+    preset = run.model or start.get("preset") or DEFAULT_PRESETS.get(source.dataset, "retrieval")
     config = settings(flags, preset, defaults(preset, source.dataset, needs_labels), start)
     compute = training_compute(run, preset, config, resumed.get("precision", "auto"))
     usable = dataset if resumed or needs_labels else trainable(dataset, config.hold_out)

@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-SCRIPTS = {name: f"toy.{name}" for name in ("make_shapes", "make_fashion")}
+SCRIPTS = {name: f"toy.{name}" for name in ("make_shapes", "make_animals", "make_fashion")}
 SCRIPTS |= {name: name for name in ("train", "sample", "eval", "export")}
 
 if __name__ == "__main__":

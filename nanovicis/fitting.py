@@ -22,7 +22,7 @@ def fit_statistics(frozen: Frozen, files: Files, cache: Cache) -> None:
 
 
 def fit_autoencoder(frozen: Frozen, files: Files, cache: Cache) -> None:
-    """The toy's, or retrieval's PCA. Rank 0 does it, and all ranks get its weights."""
+    """The toy's, or a PCA. Rank 0 does it, and all ranks get its weights."""
     network = frozen.autoencoder
     rows = some_rows(files)
     features = Images(files, frozen, cache).features(rows) if frozen.retrieves else None
@@ -31,7 +31,7 @@ def fit_autoencoder(frozen: Frozen, files: Files, cache: Cache) -> None:
         network.fit(network.read(files[row] for row in rows).to(frozen.device) if features is None else features)
         return {name: tensor.cpu() for name, tensor in network.state_dict().items()}
 
-    if frozen.retrieves:
-        network.load_state_dict(on_rank0(fit))
-    else:  # it is slow
+    if hasattr(network, "fit_recipe"):  # the toy's fit is slow, so the cache keeps it
         network.load_state_dict(cache.remembered(f"fit-{hashed(network.fit_recipe(), files.keys[rows].tolist())}", fit))
+    else:
+        network.load_state_dict(on_rank0(fit))

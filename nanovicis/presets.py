@@ -17,7 +17,9 @@ class Architecture(Sizes):
     """What a checkpoint fixes for good."""
 
     encoder: str = setting("facebook/dinov2-with-registers-large", "a DINOv2 (hub name or folder), or toy")
-    autoencoder: str = setting("stabilityai/sd-vae-ft-ema", "an SD VAE (hub name or folder), pixels, pca or toy")
+    autoencoder: str = setting(
+        "stabilityai/sd-vae-ft-ema", "an SD VAE (hub name or folder), pixels, linear, pca or toy"
+    )
     encoder_size: int = setting(224, "side of the pictures that the encoder sees", least=1)
     layers: int = setting(1, "layers of a DINOv2 that a feature joins; several are then standardised", least=1)
     image_size: int = setting(256, "side of the pictures that come out", least=1)
@@ -121,6 +123,12 @@ PRESETS = {
         set_width=32, set_depth=1, centre=True, directions=8, adapter_width=128, width=64, depth=3, head_dim=16,
         steps=1600, sets=32, pairs=26, max_set_size=16, outliers=0.4, lr=0.014, muon_lr=0.016, time_shift=0.0,
         guidance=2.0, eval_guidance=2.0, flow_steps=8, two_step=True, threads=2, step_threads=1, use_gpu=False),
+    "animals": replace(
+        LAPTOP, autoencoder="linear", encoder_size=140, image_size=64, patch_tokens=False,
+        latent_channels=256, latent_size=1,
+        directions=8, adapter_width=128, width=192, depth=2, head_dim=32, predict_target=True,
+        steps=700, sets=8, pairs=48, max_set_size=5, feature_noise=1.0,
+        guidance=3.0, eval_guidance=3.0, flow_steps=20, eval_episodes=20),
     "tiny": replace(
         LAPTOP, autoencoder="pixels", encoder_size=56, image_size=32, latent_channels=3, cache_patches=True,
         adapter_width=128, width=128, depth=2, head_dim=32, patch=8, predict_target=True,

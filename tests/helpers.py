@@ -11,13 +11,17 @@ import socket
 import struct
 import subprocess
 import sys
+import threading
 import zlib
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
 
@@ -29,6 +33,7 @@ from nanovicis.datasets.listing import Files
 from nanovicis.hardware import Compute
 from nanovicis.networks.sd_vae import vae_half
 from nanovicis.training_log import Log
+from toy.make_animals import FOLDERS
 
 POSIX = pytest.mark.skipif(os.name != "posix", reason="it needs signals, links or a terminal as POSIX has them")
 ROOT = Path(__file__).resolve().parents[1]
@@ -66,6 +71,31 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@contextmanager
+def local_server(contents, promised=None):
+    """The address at which it serves these bytes, and its requests. It may promise more, and None is no answer."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            if contents is None:
+                done.wait(30)
+                return
+            self.send_response(200)
+            self.send_header("Content-Length", promised or len(contents))
+            self.end_headers()
+            self.wfile.write(contents)
+
+    requests, done = [], threading.Event()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, mock.patch.dict(os.environ, no_proxy="127.0.0.1"):
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/file", requests
+        finally:
+            done.set()
+            server.shutdown()
 
 
 def torchrun(*options, port=None):
@@ -160,6 +190,25 @@ def write_networks(root):
         save_file(tensors, root / name / f"{file}.safetensors")
         settings = {"num_attention_heads": 2, "block_out_channels": [32] * 4, "layers_per_block": 1}
         (root / name / "config.json").write_text(json.dumps(settings))
+    return root
+
+
+def made_up_face(species, side=80):
+    """Blobs of colour, which are the same for a species (3, side, side)."""
+    blobs = torch.from_numpy(np.random.RandomState(species).uniform(0.1, 0.9, (1, 3, 6, 6))).float()
+    return F.interpolate(blobs, side, mode="bicubic")[0].clamp(0, 1)
+
+
+def write_faces(root, count=16):
+    """As AnimalFace.zip unpacks, with its people. Each face is moved and tinted, and they have several sizes."""
+    rng = np.random.RandomState(0)
+    for species, folder in enumerate([*FOLDERS, "HumanHead"]):
+        (root / "Image" / folder).mkdir(parents=True)
+        for n in range(count):
+            side = 40 + n % 3 * 20
+            face = made_up_face(species, side).roll(rng.randint(-3, 4, 2).tolist(), (1, 2)).permute(1, 2, 0).numpy()
+            pixels = 255 * face * rng.uniform(0.6, 1, 3)
+            write_pixels(root / "Image" / folder / f"face, {n:02}.png", pixels[:, n % 2 * 4 :])
     return root
 
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, copy_of_the_code, finish, refusal, script, start
+from helpers import ROOT, copy_of_the_code, finish, refusal, script, start, write_faces
 
 from experiments.reproduce import Job, verdict
 
@@ -51,7 +51,7 @@ def test_the_page_has_a_row_for_all_of_the_paper_and_a_second_call_runs_nothing(
 
 
 @pytest.mark.slow
-def test_the_notebook_runs_on_a_short_model_and_draws_what_it_shows():
+def test_the_notebook_runs_on_a_short_model_and_draws_what_it_shows(home):
     import nbformat
     from nbclient import NotebookClient
 
@@ -63,6 +63,9 @@ def test_the_notebook_runs_on_a_short_model_and_draws_what_it_shows():
     finish(start(clone / "toy/make_shapes.py", "--out", clone / "data/toy"))
     short = ["--steps", 50, "--fit-steps", 100, "--no-final-score"]
     script("train.py", "--data", clone / "data/toy", "--out", clone / "runs/toy", *short)
+    animals, encoder = clone / "data/animals", ["--encoder", home / "dino"]
+    script("toy/make_animals.py", "--source", write_faces(Path("faces")), "--out", animals, *encoder)
+    script("train.py", "--dataset", "animals", "--data", animals, "--out", clone / "runs/animals", *short, *encoder)
     notebook = nbformat.read(ROOT / "docs/walkthrough.ipynb", 4)
     shown = pictures(notebook)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": clone / "docs"}}).execute()

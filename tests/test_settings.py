@@ -65,7 +65,9 @@ def test_the_help_opens_with_a_dozen_flags_and_gives_each_presets_value(capsys, 
     for name, config in PRESETS.items():
         for key in "steps", "lr", "width", "lr_decay":
             assert re.search(rf"\b{name}\b[^:]*: {getattr(config, key)}[;)]", helps[key.replace("_", "-")])
-    assert helps["preview"].endswith("(default: 6)") and "toy, tiny, small, retrieval: 0" in helps["micro-sets"]
+    assert (
+        helps["preview"].endswith("(default: 6)") and "toy, animals, tiny, small, retrieval: 0" in helps["micro-sets"]
+    )
 
 
 def test_imports_point_one_way():

@@ -20,13 +20,18 @@ from nanovicis.files import UserError
 class Source:
     """Where the images are. What is not given is the checkpoint's, if there is one."""
 
-    dataset: str = setting("", "toy, photos, folder, table or imagenet; by default the checkpoint's, or else toy")
+    dataset: str = setting("", "toy, animals, photos, folder, table or imagenet; by default the checkpoint's, or toy")
     data: Path = setting(None, "the images; by default those of that checkpoint, or data/<dataset>")
     hierarchy: Path | None = setting(None, "a JSON concept tree, in place of the folders or WordNet")
     as_tree: bool = setting(False, "take folders that look like splits, as men/shoes and women/shoes do, as concepts")
     keep_bursts: bool = setting(False, "for --dataset folder: also score photos whose features are nearly the same")
     table: Sequence[Path] = setting((), "for --dataset table: the CSV, or one for each split; by default metadata.csv")
     attributes: Sequence[str] = setting((), "its columns that are concepts; by default all that can serve")
+
+    @property
+    def is_folder(self) -> bool:
+        """The animals are nested folders like any others, with a place and a preset of their own."""
+        return self.dataset in ("folder", "animals")
 
     def state_dict(self) -> dict[str, object]:
         """What a checkpoint keeps of it. A table that lies in the folder may move with it."""

@@ -42,3 +42,5 @@ def write_export(flags: dict[str, Any]) -> None:
     with atomic_write(export.out) as file:
         torch.save({key: x for key, x in checkpoint.items() if key not in ("training", "path")}, file)
     print(f"Wrote {export.out} ({export.out.stat().st_size / 1e6:.1f} MB)")
+    if config.autoencoder == "linear":
+        print("It holds the principal components of its training photos, and those can show the photos.")

@@ -137,9 +137,9 @@ def find_seen_photos(checkpoint: Contents, folders: list[Path], cache: Cache) ->
             for path in walk(folder):
                 pairs.setdefault(re.sub(r"(?i)_(before|after)\.\w+$", "", path), []).append(path)
             return Files(folder, [Entry(pair[side]) for pair in pairs.values() for side in (-1, 0)])
-        if checkpoint["dataset"] not in ("folder", "imagenet"):
+        if checkpoint["dataset"] not in ("folder", "animals", "imagenet"):
             return list_images(folder)
-        files = Files(folder, list_classes(folder, nested=checkpoint["dataset"] == "folder")).of_split("train")
+        files = Files(folder, list_classes(folder, nested=checkpoint["dataset"] != "imagenet")).of_split("train")
         return files.of_classes(filter(None, files.classes)) if checkpoint.get("fingerprint") else files
 
     listings = []

@@ -8,35 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from model import VICIS
 from nanovicis.datasets.duplicates import IN_ANY_CELL, are_alike
 from nanovicis.datasets.feature_cache import Images
 from nanovicis.datasets.images import Picture, grid, open_image, thumbnail, to_pil
 from nanovicis.evaluation.neighbours import Index
-from nanovicis.files import UserError
-from nanovicis.networks.base import Network
-
-
-class PCA(Network):
-    """The autoencoder of preset `retrieval`. It reads a photo's feature, not its pixels, and cannot decode."""
-
-    def __init__(self, features: int, channels: int):
-        super().__init__(0, (channels, 1, 1))
-        if channels > features:
-            raise UserError(f"The encoder's features have {features} components: lower --latent-channels.")
-        self.mean = nn.Parameter(torch.zeros(features), requires_grad=False)
-        self.axes = nn.Parameter(torch.zeros(features, channels), requires_grad=False)
-
-    def fit(self, features: Tensor) -> None:
-        variances, axes = torch.linalg.eigh(features.T.cov())  # in rising order
-        channels = self.axes.shape[1]
-        self.mean.copy_(features.mean(0))
-        self.axes.copy_(axes[:, -channels:] / variances[-channels:].mean().sqrt())  # unit variance, as the noise
-
-    def encode(self, features: Tensor) -> Tensor:
-        return ((features - self.mean) @ self.axes)[..., None, None]
 
 
 class Gallery:

@@ -37,9 +37,13 @@ def make_network(name: str, config: Config, role: str) -> Network:
         case "pixels", "autoencoder":
             return Pixels(config.image_size)
         case "pca", "autoencoder":
-            from nanovicis.extras.retrieval import PCA
+            from nanovicis.extras.pca import PCA
 
             return PCA(config.feature_dim, config.latent_channels)
+        case "linear", "autoencoder":
+            from nanovicis.extras.pca import LinearAutoencoder
+
+            return LinearAutoencoder(config.image_size, config.latent_channels)
         case _, "encoder":
             return DINOv2.load(name, config.encoder_size, config.layers)
     return VAE.load(name, config.image_size)

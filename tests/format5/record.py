@@ -34,7 +34,11 @@ RUNS = {
     "goods": (VICIS, "train.py", f"{RETRIEVAL} --dataset table --data goods --table goods/goods.csv"),
     "guessed": (VICIS, "train.py", f"{RETRIEVAL} --dataset photos --data flat"),
     "albums": (VICIS, "train.py", f"{RETRIEVAL} --data albums"),
-    "paper": (VICIS, "train.py", f"{PHOTOS} --model L --device cpu --autoencoder vae --image-size 32 --adapter-width 0"),
+    "paper": (
+        VICIS,
+        "train.py",
+        f"{PHOTOS} --model L --device cpu --autoencoder vae --image-size 32 --adapter-width 0",
+    ),
     "tuned": (VICIS, "train.py", f"{RETRIEVAL} --init retrieval/ckpt.pt --hierarchy tree.json"),
 }
 
