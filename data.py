@@ -22,10 +22,11 @@ from torch import Tensor
 
 from model import Batch
 from nanovicis.datasets.attributes import Attributes, Concept, Values, label_rows
-from nanovicis.datasets.concept_tree import Tree, from_folders, from_wordnet
+from nanovicis.datasets.concept_tree import Tree, from_folders
 from nanovicis.datasets.duplicates import Seen, distinct, without_near_duplicates
 from nanovicis.datasets.feature_cache import Cache, Images, Output
 from nanovicis.datasets.folders import list_classes
+from nanovicis.datasets.hierarchy import given_hierarchy, imagenet_tree
 from nanovicis.datasets.listing import Files
 from nanovicis.datasets.sources import Past, Source, resumed_files
 from nanovicis.distributed import RANK, WORLD_SIZE, leave_out
@@ -71,9 +72,9 @@ def read(source: Source, past: Past, split: str = "train") -> Dataset:
     match source.dataset:
         case "toy":
             files, concepts = list_toy(root, past.concepts), VALUES
-        case "imagenet":  # a folder for each class; WordNet says that a pug is a dog, and a dog an animal
+        case "imagenet":  # a folder for each class; a hierarchy says that a pug is a dog, and a dog an animal
             files = Files(root, list_classes(root, nested=False))
-            concepts = choose_tree(files.of_split(split), source, past, from_wordnet)
+            concepts = choose_tree(files.of_split(split), source, past, imagenet_tree)
         case "folder" | "animals":  # nested, as in animal/dog/pug
             files = Files(root, list_classes(root, nested=True))
             concepts = choose_tree(files.of_split(split), source, past, from_folders)
@@ -94,9 +95,7 @@ def choose_tree(files: Files, source: Source, past: Past, own_tree: Callable[[Co
     """The tree of --hierarchy; or else the model's, if it has some of these classes; or else their own."""
     known, classes = Tree(past.concepts), set(files.classes) - {""}  # a photo beside the class folders has none
     if source.hierarchy:
-        from nanovicis.extras.hierarchies import given_hierarchy
-
-        return given_hierarchy(source.hierarchy, classes, past)
+        return given_hierarchy(source.hierarchy, classes, known, resumes=bool(past.photos))
     if past.photos or classes.intersection(known.classes):  # a resumed run always keeps its tree
         return known
     if source.is_folder and not source.as_tree:
@@ -150,7 +149,11 @@ def hash_split(files: Files, seen: Seen, by_class: bool) -> Files:
 def for_training(dataset: Dataset, past: Past, cache: Cache, outputs: list[Output], hold_out: str) -> Dataset:
     """Read each photo once, for its digest and for the frozen networks' `outputs`. Then split them."""
     is_tree = isinstance(dataset.concepts, Tree)
-    readable = cache.read(dataset.files, outputs)
+    files = dataset.files
+    if dataset.source.dataset == "imagenet" and isinstance(tree := dataset.concepts, Tree):
+        leave_out_others(files, tree)  # before the cache: the paper's tree lacks a third of the classes
+        files = files.of_classes(tree.classes)
+    readable = cache.read(files, outputs)
     unique = distinct(readable, is_tree)
     if past.photos is not None:  # a resumed run trains on the photos that it began with
         dataset = replace(dataset, train=resumed_files(readable.of_split("train"), past))

@@ -42,7 +42,7 @@ class Sizes:
     centre: bool = setting(False, "the set learner reads how far each token lies from its set's median")
     directions: int = setting(4, "directions that span a concept", least=1)
     direction_dim: int = setting(256, "length of a direction", least=1)
-    orthogonal: bool = setting(False, "make a set's directions orthogonal, so that they cannot fall together")
+    orthogonal: bool = setting(False, "make a set's directions orthogonal, so that none repeats another")
     adapter_width: int = setting(0, "hidden width of the MLPs on context and query features; 0 is linear", least=0)
     width: int = setting(1024, "width of the generator", least=1)
     depth: int = setting(24, "blocks of the generator", least=1)
@@ -150,8 +150,7 @@ class SetLearner(nn.Module):
         width = sizes.set_width
         self.centre = sizes.centre
         self.embed: nn.Module = Adapter(sizes.feature_dim, sizes.adapter_width, width)
-        spread = 1 if sizes.orthogonal else 0.02  # Gram-Schmidt needs vectors that differ from the start
-        self.slots = nn.Parameter(spread * torch.randn(sizes.directions, width))  # one token a direction
+        self.slots = nn.Parameter(torch.randn(sizes.directions, width))  # one a direction; smaller, they give one alone
         self.blocks = nn.Sequential(*(Block(width, width // sizes.head_dim) for _ in range(sizes.set_depth)))
         self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, sizes.direction_dim))
 
@@ -173,7 +172,7 @@ def project(query: Tensor, directions: Tensor) -> Tensor:
 
 
 def gram_schmidt(vectors: Tensor) -> Tensor:
-    """Departure: orthogonal unit vectors (B, K, D). Left free, a small model's directions fall onto one or two."""
+    """Departure: orthogonal unit vectors (B, K, D). Left free, four count as about two, and learn more slowly."""
     done = vectors[:, :0]
     for vector in vectors.split(1, dim=1):
         new_part = vector - project(vector, done)

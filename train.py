@@ -20,6 +20,7 @@ from typing import Any
 import nanovicis  # noqa: F401  (it tunes torch's threads)
 
 # isort: split
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -66,6 +67,7 @@ from toy.judge import STEPS_FACTOR, check_autoencoder
 DEFAULT_PRESETS = {"toy": "toy", "animals": "animals", "imagenet": "L"}  # by dataset; any other's is `retrieval`
 COMMON_FLAGS = ["dataset", "data", "table", "attributes", "model", "out", "resume", "init", "steps", "seed", "device"]
 COMMON_FLAGS += ["micro_sets"]
+NEAR_THE_NOISE = 0.1  # the time at which `set_gain` is measured
 MEMORY_ADVICE = "add --resume with a lower --micro-sets or with --recompute, neither of which changes the result"
 
 
@@ -141,33 +143,44 @@ def train_step(ddp: Any, frozen: Frozen, optimizers: dict[str, Any], batch: Batc
 
 
 def validator(sampler: Sampler, held_out: Batches) -> Callable[[], dict[str, float]]:
-    """Each check has the same episodes, noise and times, and costs as many FLOPs as one training step."""
+    """Each check has the same ten batches. `set_gain` is the share by which their loss rises under the sets of other
+    concepts. It is taken near the noise, where the noisy target does not yet give its own class away."""
     model, frozen = sampler.model, sampler.frozen
-    config = replace(held_out.config, seed=0, sets=max(WORLD_SIZE, held_out.config.sets // 2))
-    config = replace(config, feature_noise=0, outliers=0)
+    config = validation_config(held_out.config)
     source = replace(held_out, config=config)
-    batches = [source[step] for step in range(3)]
-    others = [source.wrong_contexts(step) for step in range(3)]
-    swapped = [batch | {"context": x} for batch, x in zip(batches, others, strict=True) if x is not None]
+    batches = [source[step] for step in range(10)]
+    noisy = [x | {"t": torch.full_like(x["t"], NEAR_THE_NOISE), "keep": torch.ones_like(x["keep"])} for x in batches]
+    others = [source.wrong_contexts(step) for step in range(10)]
+    swapped = [batch | {"context": x} for batch, x in zip(noisy, others, strict=True) if x is not None]
     has_wrong_contexts = all(all_gather(len(swapped) == len(batches)))
 
-    def flow_loss(batches: list[Batch]) -> float:
-        parts = (part for batch in batches for part in micro_batches(batch, config, frozen.device))
-        total = sum(share * losses_of(model, frozen, batch)["loss"] for share, batch in parts)
-        return sum(all_gather(float(total))) / len(batches)
+    def flow_loss(batch: Batch) -> float:
+        parts = micro_batches(batch, config, frozen.device)
+        return float(sum(share * losses_of(model, frozen, part)["loss"] for share, part in parts))
+
+    def flow_losses(batches: list[Batch]) -> np.ndarray:
+        return np.sum(all_gather(list(map(flow_loss, batches))), axis=0)  # each rank has a part of each batch
 
     @torch.no_grad()
     def validate() -> dict[str, float]:
         model.eval()
-        figures = {"held_out_loss": flow_loss(batches)}
-        if has_wrong_contexts:  # the share by which the loss rises under sets of other concepts
-            figures["set_gain"] = flow_loss(swapped) / figures["held_out_loss"] - 1
+        figures = {"held_out_loss": flow_losses(batches).mean()}
+        if has_wrong_contexts:
+            gains = flow_losses(swapped) / flow_losses(noisy) - 1
+            figures["set_gain"] = gains.mean()
+            figures["set_gain_ci"] = 2.26 * gains.std(ddof=1) / 10**0.5  # half a 95% interval, by Student's t
         if isinstance(model, VICIS):
             directions = sampler.span(frozen.context_tokens(batches[0]["context"][:4]))
             figures["directions"] = float(distinct_directions(directions).mean())
         return figures
 
     return validate
+
+
+def validation_config(config: Config) -> Config:
+    """Many sets of few pairs, since sets differ most. For `L`, a check is 160 sets and 2% of the arithmetic."""
+    sets = max(6, config.sets // 5, WORLD_SIZE)
+    return replace(config, seed=0, sets=sets, pairs=min(config.pairs, 10), feature_noise=0, outliers=0)
 
 
 def distinct_directions(directions: Tensor) -> Tensor:

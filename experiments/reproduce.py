@@ -2,7 +2,7 @@
 
 python experiments/reproduce.py    # all that the toy can show
 python experiments/reproduce.py --fashion data/fashion --imagenet DIR --sketches DIR --unseen DIR --cub DIR
-python experiments/reproduce.py --ckpt CompVis/set-learner --imagenet DIR --hierarchy extended_v1.json --judge large
+python experiments/reproduce.py --ckpt CompVis/set-learner --imagenet DIR --judge large
 
 Run again, it goes on where it stopped. Other flags, presets or files give an experiment a new folder.
 """
@@ -48,7 +48,7 @@ class Options(Hardware):
     unseen: Path | None = setting(None, "<wnid>/ folders of photos of other classes, such as ImageNet-21k's")
     cub: Path | None = setting(None, "a folder for each species of bird")
     ckpt: Path | None = setting(None, "score this model on --imagenet, and train no `retrieval`")
-    hierarchy: Path | None = setting(None, "a JSON concept tree for --imagenet, in place of WordNet")
+    hierarchy: Path | None = setting(None, "a JSON concept tree for --imagenet, or wordnet")
     judge: str | None = setting(None, "ImageNet's classifier, as for eval.py")
     seed: int = setting(3, "seed of every run", least=0)
     steps: int | None = setting(None, "for a quick try: steps of every training", least=1)
@@ -340,7 +340,7 @@ def on_imagenet(page: Page) -> None:
 
 def main(options: Options) -> None:
     for name in "fashion", "imagenet", "sketches", "unseen", "cub", "hierarchy":
-        if (path := getattr(options, name)) and not path.exists():
+        if (path := getattr(options, name)) and not path.exists() and (name, path) != ("hierarchy", Path("wordnet")):
             raise UserError(f"{path} does not exist: correct {flag(name)}.")
     page = Page(options)
     quick = shlex.join(map(str, page.given("steps", "episodes", "flow_steps")))

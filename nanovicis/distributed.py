@@ -13,6 +13,7 @@ from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
@@ -29,7 +30,7 @@ def init_process_group(backend: str) -> None:
         dist.init_process_group(backend)
         # NCCL connects at a group's first message, with a timeout of its own: so send that before any rank is busy.
         all_gather(None)
-        dist.barrier()
+        dist.barrier(device_ids=[torch.cuda.current_device()] if backend == "nccl" else None)
 
 
 def destroy_process_group() -> None:

@@ -20,7 +20,7 @@ from nanovicis.networks.frozen import Frozen
 from nanovicis.run import LOG_EVERY
 
 COLUMNS = ["step", "loss", "lr", "seconds_per_step", "utilisation", "data_wait"]
-COLUMNS += ["held_out_loss", "set_gain", "directions"]  # and then any other figure that train.py gives
+COLUMNS += ["held_out_loss", "set_gain", "set_gain_ci", "directions"]  # and then any other figure that train.py gives
 CARDS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}  # dense bf16
 
 

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -28,6 +29,7 @@ from data import TreeEpisodes
 from nanovicis.datasets.concept_tree import Tree
 from nanovicis.extras.pca import LinearAutoencoder
 from nanovicis.files import UserError
+from nanovicis.presets import PRESETS
 from sample import Sampler
 from toy import make_animals
 from toy.align import congeal, faces_the_other_way
@@ -164,6 +166,22 @@ def test_on_a_small_folder_the_linear_autoencoder_says_why_not_and_its_advice_wo
     assert "and has 30" in message
     script("train.py", *common, "--model", "animals", *message.rstrip(".").split()[-2:])
     assert Path("runs/folder/samples.png").exists()
+
+
+def test_the_ladder_leads_from_the_papers_recipe_to_the_preset(home, animals, monkeypatch):
+    monkeypatch.setitem(PRESETS, "animals", replace(PRESETS["animals"], encoder_size=28, latent_channels=8, width=32))
+    flags = ["--data", animals, "--encoder", home / "dino", "--steps", 1, "--long-steps", 2]
+    script("experiments/ladder.py", *flags)
+    runs = sorted(Path("runs/ladder").glob("rung-*"))
+    first, *_, last, long, control = configs = [stored(run)["config"] for run in runs]
+    assert last == replace(PRESETS["animals"], encoder=str(home / "dino"), feature_dim=16, steps=1, seed=3)
+    for name in "orthogonal", "directions", "adapter_width", "noisy_times", "muon_lr", "lr_decay", "feature_noise":
+        assert getattr(first, name) == getattr(PRESETS["L"], name)
+    assert len(set(configs)) == 8 and long == control and not losses(runs[-1]).equal(losses(runs[-2]))
+    table = Path("runs/ladder/ladder.json").read_bytes()
+    monkeypatch.delattr("train.run_training")
+    script("experiments/ladder.py", *flags)  # a second call trains nothing
+    assert Path("runs/ladder/ladder.json").read_bytes() == table and len(json.loads(table)["rows"]) == 9
 
 
 def test_a_tree_shows_each_query_under_a_broad_set_and_then_a_narrow_one():

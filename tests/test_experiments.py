@@ -20,14 +20,13 @@ from PIL import Image
 from experiments import bench, concept_space, few_shot, fisher, generalise, interpolate, ranking, two_objects
 from experiments.study import Study, principal_axes
 from experiments.transformations import PairFiles, Transformations, toy_edits
-from experiments.validation_loss import TIMES, loss_at
 from experiments.visual_prompting import VisualPrompting
 from model import VICIS
 from nanovicis.checkpoint import load_checkpoint
 from nanovicis.datasets.concept_tree import TOP
 from nanovicis.presets import PRESETS
 from sample import Sampler
-from test_vicis import SMALL, TREE, random_batch, woken
+from test_vicis import SMALL, TREE, random_batch
 from toy.judge import HELD_OUT
 from toy.make_shapes import LABELS
 
@@ -81,15 +80,6 @@ def test_two_object_outcomes_and_queries():
     assert query[:, 8, [2, 13]].T.tolist() == [[255, 0, 0], [0, 0, 255]]
 
 
-def test_the_validation_loss_fixes_the_time_and_drops_no_condition():
-    model, batch = woken(), random_batch()
-    frozen = SimpleNamespace(config=SMALL, compute=CPU, device=CPU.device, context_tokens=lambda tokens: tokens)
-    expected = model(batch | {"t": torch.full_like(batch["t"], 0.3)})["loss"].item()
-    with torch.no_grad():
-        assert loss_at(0.3, model, frozen, batch | {"keep": ~batch["keep"]}) == pytest.approx(expected)
-    assert expected != pytest.approx(model(batch)["loss"].item(), rel=0.01)
-
-
 def study(name, run, *flags):
     script(f"experiments/{name}.py", "--ckpt", run / "ckpt.pt", *flags)
     table = run / f"{'interpolation' if name == 'interpolate' else name}.json"
@@ -128,9 +118,6 @@ def test_the_studies_of_the_toy_find_the_one_attribute_that_a_model_keeps(home, 
 def test_the_studies_of_a_model_that_has_learned(learned_run, monkeypatch, grids):
     ratios = study("fisher", learned_run, "--episodes", 10)["sets of 5"]
     assert ratios["VICIS"] > 10
-    by_time = study("validation_loss", learned_run)
-    assert by_time["mean"]["loss"] == pytest.approx(np.mean([by_time[f"t = {t}"]["loss"] for t in TIMES]))
-    assert by_time["t = 0.1"]["loss"] < 0.4  # a model that gives zero has 0.55
     study("generalise", learned_run, "--broad", TOP, "--narrow", "animal/dog", "--outside", "vehicle")
     _, _, query, narrow = grids[0][1]
     assert sum(nearest_class(picture) == nearest_class(Image.open(query)) for picture in narrow) >= 7
@@ -183,9 +170,8 @@ def test_generalise_counts_what_retrieval_finds(retrieval_run, capsys):
     )
 
 
-def test_two_held_out_photos_a_class_give_a_loss_and_no_infinite_ratio(learned_run):
+def test_two_held_out_photos_a_class_give_no_infinite_ratio(learned_run):
     flags = ["--data", write_photos(Path("few"), count=2, seed=4)]
-    assert study("validation_loss", learned_run, *flags)["t = 0.1"]["loss"] < 0.4
     rows = study("fisher", learned_run, *flags, "--episodes", 20)
     assert rows["sets of 2"] and all(0 < value < math.inf for row in rows.values() for value in row.values())
     flags = ["--ckpt", learned_run / "ckpt.pt", "--data", write_photos(Path("fewer"), CLASSES[1:3], 2, seed=4)]

@@ -15,9 +15,10 @@ from PIL import Image, ImageCms
 
 from eval import photo_scores
 from nanovicis.datasets import concept_tree
+from nanovicis.datasets.hierarchy import from_json
 from nanovicis.datasets.images import open_image
 from nanovicis.extras import predictions
-from nanovicis.extras.hierarchies import from_json, like_splits
+from nanovicis.extras.hierarchies import like_splits
 from nanovicis.files import UserError
 
 WNIDS = ["n01440764", "n01443537"]

@@ -182,18 +182,20 @@ def test_the_log_counts_directions_that_have_fallen_together(tiny, monkeypatch):
     assert column("run", "directions") == [2]
 
 
-def test_the_set_gain_is_the_share_by_which_another_concepts_set_raises_the_loss(tiny, monkeypatch):
+def test_the_set_gain_is_the_share_by_which_another_concepts_set_raises_the_loss_near_the_noise(tiny, monkeypatch):
     def loss(model, batch):
-        """1 under an episode's own set, and 1.25 under any other."""
+        """1 under an episode's own set. Near the noise, any other raises it by 0.2 or 0.3, batch by batch."""
         key = batch["noise"].flatten()[0].item()
-        is_own = own.setdefault(key, batch["context"]).equal(batch["context"])
-        return {"loss": 0 * sum(p.sum() for p in model.parameters()) + 1.25 - is_own / 4}
+        own, rise = sets.setdefault(key, (batch["context"], [0.2, 0.3][len(sets) % 2]))
+        rises = bool((batch["t"] == 0.1).all() and batch["keep"].all()) and not own.equal(batch["context"])
+        return {"loss": 0 * sum(p.sum() for p in model.parameters()) + 1 + rise * rises}
 
-    own = {}
+    sets = {}
     monkeypatch.setattr(VICIS, "forward", loss)
     monkeypatch.setattr(training_log, "flops_per_set", lambda *_: 1)
     script("train.py", *tiny, "--out", "run", "--no-orthogonal", "--seed", 1)  # held-out noise has seed 0
     assert column("run", "set_gain") == [0.25] and 1 <= column("run", "directions")[0] < 4
+    assert column("run", "set_gain_ci") == pytest.approx([2.26 * 0.05 / 3], rel=1e-3)
 
 
 def test_a_short_run_gets_a_short_score_in_its_folder(toy):

@@ -1,6 +1,6 @@
 """Concept trees. Inner nodes are concepts, their children are the concept's instantiations, and leaves are classes.
 
-A tree comes from WordNet (ImageNet), or from nested folders.
+A tree comes from nested folders, from WordNet, or from a file (hierarchy.py).
 """
 
 import re
@@ -128,7 +128,7 @@ def wordnet() -> Any:
         return corpus
     raise UserError(
         "nltk cannot download WordNet, or refuses your copy because others can write to it: point NLTK_DATA at a "
-        "private copy, set NLTK_ALLOW_PROXIED_URLOPEN=1 behind a proxy that you trust, or pass --hierarchy."
+        "private copy, set NLTK_ALLOW_PROXIED_URLOPEN=1 behind a proxy that you trust, or pass --hierarchy FILE."
     )
 
 

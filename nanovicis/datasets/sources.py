@@ -22,7 +22,7 @@ class Source:
 
     dataset: str = setting("", "toy, animals, photos, folder, table or imagenet; by default the checkpoint's, or toy")
     data: Path = setting(None, "the images; by default those of that checkpoint, or data/<dataset>")
-    hierarchy: Path | None = setting(None, "a JSON concept tree, in place of the folders or WordNet")
+    hierarchy: Path | None = setting(None, "a JSON concept tree, or wordnet, in place of the dataset's own")
     as_tree: bool = setting(False, "take folders that look like splits, as men/shoes and women/shoes do, as concepts")
     keep_bursts: bool = setting(False, "for --dataset folder: also score photos whose features are nearly the same")
     table: Sequence[Path] = setting((), "for --dataset table: the CSV, or one for each split; by default metadata.csv")

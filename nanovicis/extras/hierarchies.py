@@ -1,18 +1,14 @@
-"""Trees other than ImageNet's: from a JSON file, over the classes of another dataset, and folders that are splits."""
+"""Trees beyond the paper's path: a fine-tune's, one over another dataset's classes, and folders that are splits."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import combinations
-from pathlib import Path
-from typing import Any
 
 from nanovicis.datasets.concept_tree import (
     TOP,
     Tree,
-    composed,
     from_folders,
     from_paths,
     from_wordnet,
@@ -23,69 +19,23 @@ from nanovicis.datasets.concept_tree import (
 from nanovicis.datasets.duplicates import Seen
 from nanovicis.datasets.folders import ANY_FOLDERS, SPLIT, find_splits
 from nanovicis.datasets.listing import Classes, Files
-from nanovicis.datasets.sources import Past, Source
+from nanovicis.datasets.sources import Source
 from nanovicis.distributed import on_rank0
-from nanovicis.files import UserError, file_errors
-
-
-def class_id(name: str, known: Collection[str]) -> str:
-    """A class may be given by its synset name (tench.n.01) in place of its wnid."""
-    name = composed(name)
-    return name if name in known else imagenet_classes().get(name, name)
-
-
-def from_json(path: Path, classes: Collection[str] | None = None) -> Tree:
-    """Read {concept: [children]}, alone or under "direct" as in the authors' file.
-
-    Where the data's `classes` are given, each leaf must be one of them or a class of ImageNet.
-    """
-
-    def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        table: dict[str, Any] = {}
-        for key, value in pairs:
-            if table.setdefault(composed(key), value) != value:
-                raise ValueError(f"{key} is defined twice: join its two lists")
-        return table
-
-    with file_errors("read", path):
-        contents = path.read_bytes()
-    try:
-        table = json.loads(contents, object_pairs_hook=no_repeats)
-        if isinstance(table, dict) and isinstance(table.get("direct"), dict):
-            table = table["direct"]
-        if not isinstance(table, dict) or not table:
-            raise ValueError('write it as {"concept": ["child", "child"], ...}')
-        for concept, below in table.items():
-            if not (isinstance(below, list) and below and all(isinstance(child, str) for child in below)):
-                raise ValueError(f"{concept} needs a list of its children's names")
-        known = {*table, *(classes or ())}
-        tree = Tree({concept: [class_id(child, known) for child in below] for concept, below in table.items()})
-        if classes is not None and (unknown := set(tree.classes) - {*classes, *imagenet_classes().values()}):
-            raise ValueError(f"{min(unknown)} is no concept, no class of the data and no ImageNet class: correct it")
-    except ValueError as error:
-        raise UserError(f"Cannot use the hierarchy {path}: {error}.") from error
-    return tree
-
-
-def given_hierarchy(path: Path, classes: set[str], past: Past) -> Tree:
-    """The tree of --hierarchy, over these classes and the model's."""
-    known = Tree(past.concepts)
-    classes = classes.union(known.classes)
-    tree = from_json(path, classes).restrict(classes)
-    if past.photos and tree.restrict(known.classes).children != known.children:
-        raise UserError("--hierarchy differs from the resumed run's: leave it out, or use --init.")
-    return known if past.photos else tree
+from nanovicis.files import UserError
 
 
 def inherited(source: Source, concepts: dict[str, list[str]]) -> tuple[Source, dict[str, list[str]]]:
     """A fine-tune on a checkpoint's own folder reads its concepts anew, but with the options that those were read with.
 
     So it keeps a tree that is not its classes' own: that came from a --hierarchy, which the files cannot tell again.
+    Nor can they tell that all of ImageNet was given WordNet's.
     """
     source = replace(source, as_tree=True, attributes=source.attributes or list(concepts))
     if source.dataset in ("toy", "photos", "table") or source.hierarchy:
         return source, {}
     classes = Tree(concepts).classes
+    if set(classes) == set(imagenet_classes().values()):
+        return source, concepts
     own = on_rank0(lambda: (from_wordnet if source.dataset == "imagenet" else from_folders)(classes))
     return source, {} if own.restrict(classes).children == concepts else concepts
 

@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from nanovicis.datasets.concept_tree import Tree, is_wnid, tasks
+from nanovicis.datasets.hierarchy import class_id, from_json
 from nanovicis.evaluation.report import Report, Results, Scores, tree_rows
 from nanovicis.extras.csv_files import read_sheet
-from nanovicis.extras.hierarchies import class_id, from_json
 from nanovicis.files import UserError
 
 
