@@ -1,12 +1,12 @@
-"""From a folder of images to training batches.
+"""From a folder of images to training batches. This file tells it from the end:
 
-    `read` lists a source as a Dataset -> `for_training` splits it -> `Images` caches what the frozen networks make of
-    it -> an episode sampler draws a context set, some queries, and a target for each -> `Batches` stacks those
+    1. An episode is a context set, some queries, and a target for each. The paper has two ways to draw one.
+    2. `Batches` stacks episodes, as what the frozen networks made of their images. `Images` has that in its cache.
+    3. `read` lists a folder as a `Dataset`: its files, their classes, and the concepts over those.
+    4. `for_training` and `for_scoring` split it.
 
 Labels choose which images meet in an episode. They go no further: a batch holds what frozen networks made of pixels.
-An image is a number here: its row in a `Files`, which is a listing of paths. `files.classes` gives the rows of each
-class, `files.digests` a hash of each file's bytes, and `files.keeping(rows)` a part in which rows keep their numbers.
-`Past` is what a checkpoint says of the data, such as the photos that it has `seen`; a new run's is empty.
+An image is a number here: its row in a `Files`, which is a listing of paths (nanovicis/datasets/listing.py).
 """
 
 import math
@@ -23,12 +23,12 @@ from torch import Tensor
 from model import Batch
 from nanovicis.datasets.attributes import Attributes, Concept, Values, label_rows
 from nanovicis.datasets.concept_tree import Tree, from_folders
-from nanovicis.datasets.duplicates import Seen, distinct, without_near_duplicates
+from nanovicis.datasets.duplicates import TrainedOn, distinct, without_near_duplicates
 from nanovicis.datasets.feature_cache import Cache, Images, Output
 from nanovicis.datasets.folders import list_classes
 from nanovicis.datasets.hierarchy import given_hierarchy, imagenet_tree
 from nanovicis.datasets.listing import Files
-from nanovicis.datasets.sources import Past, Source, resumed_files
+from nanovicis.datasets.sources import CheckpointData, Source, resumed_files
 from nanovicis.distributed import RANK, WORLD_SIZE, leave_out
 from nanovicis.files import UserError
 from nanovicis.networks.frozen import Frozen
@@ -39,166 +39,7 @@ CONDITION_DROPOUT = 0.1  # the share of pairs that train the flow with no condit
 FEWEST = 3  # images of a class that training needs: a query, a target, and one for the context
 
 
-# A dataset. Whatever its source, it is this one value.
-
-
-@dataclass(frozen=True)
-class Dataset:
-    source: Source
-    files: Files  # all that the source lists
-    train: Files  # two parts of them; a source with no split of its own has all in both, until `for_training`
-    held_out: Files
-    concepts: Tree | Values  # a tree over the classes, or attributes with their values
-    seen: Seen  # the photos that the model has learned from
-
-    @property
-    def is_toy(self) -> bool:
-        return self.source.dataset == "toy"
-
-    def episodes(self, files: Files, hold_out: str = "") -> Any:
-        """The sampler for its `train` or its `held_out`. No episode is about the concept `hold_out`."""
-        if isinstance(self.concepts, Tree):
-            tree = self.concepts.restrict([label for label, rows in files.classes.items() if len(rows) > 1])
-            return TreeEpisodes(tree.without(hold_out), files.classes)
-        examples = self.train if self.is_toy else files  # the toy holds out too few to make sets of
-        labels = label_rows(self.concepts, examples, files)
-        return AttributeEpisodes(Attributes(self.concepts, labels, examples.rows(), files.rows()), hold_out)
-
-
-def read(source: Source, past: Past, split: str = "train") -> Dataset:
-    """Each case lists files with their classes, and gives concepts for those of `split`. It opens no photo."""
-    root = source.data
-    concepts: Tree | Values
-    match source.dataset:
-        case "toy":
-            files, concepts = list_toy(root, past.concepts), VALUES
-        case "imagenet":  # a folder for each class; a hierarchy says that a pug is a dog, and a dog an animal
-            files = Files(root, list_classes(root, nested=False))
-            concepts = choose_tree(files.of_split(split), source, past, imagenet_tree)
-        case "folder" | "animals":  # nested, as in animal/dog/pug
-            files = Files(root, list_classes(root, nested=True))
-            concepts = choose_tree(files.of_split(split), source, past, from_folders)
-        case "table":  # a CSV gives each picture's attributes
-            from nanovicis.extras.tables import read_table
-
-            files, concepts = read_table(source, past.concepts)
-        case "photos":  # no labels: a new run makes its own, and holds nothing out
-            from nanovicis.extras.labels import list_photos
-
-            files, concepts = list_photos(root, past.concepts)
-        case _:
-            raise UserError(f"There is no --dataset {source.dataset}: choose one of those that --help names.")
-    return Dataset(source, files, files.of_split("train"), files.of_split("val"), concepts, past.seen)
-
-
-def choose_tree(files: Files, source: Source, past: Past, own_tree: Callable[[Collection[str]], Tree]) -> Tree:
-    """The tree of --hierarchy; or else the model's, if it has some of these classes; or else their own."""
-    known, classes = Tree(past.concepts), set(files.classes) - {""}  # a photo beside the class folders has none
-    if source.hierarchy:
-        return given_hierarchy(source.hierarchy, classes, known, resumes=bool(past.photos))
-    if past.photos or classes.intersection(known.classes):  # a resumed run always keeps its tree
-        return known
-    if source.is_folder and not source.as_tree:
-        from nanovicis.extras.hierarchies import refuse_splits
-
-        refuse_splits(files)
-    return own_tree(classes).restrict(classes)
-
-
-def trainable(dataset: Dataset, hold_out: str) -> Dataset:
-    """With only the classes that can make episodes. It refuses a hopeless run."""
-    train, concepts = dataset.train, dataset.concepts
-    if not train.classes:
-        raise UserError(f"{train.root} has no training images: give it a train folder, or pass --dataset photos.")
-    if not isinstance(concepts, Tree):
-        if hold_out and (table := dataset.episodes(train).table).named(hold_out) not in table.concepts:
-            raise UserError(f"--hold-out {hold_out} is no concept that sets can show: name fewer attributes.")
-        return dataset
-    tree = concepts.restrict([label for label, rows in train.classes.items() if len(rows) >= FEWEST])
-    if hold_out and hold_out not in tree.leaves:
-        names = textwrap.shorten(", ".join(tree.children), 300)
-        raise UserError(f"--hold-out {hold_out} is not in the tree: give a class, or one of {names}.")
-    rest = tree.without(hold_out)
-    if len(rest.children) < 2:
-        raise UserError(
-            f"{train.root} gives {len(rest.children)} concept(s), so a context would have nothing to say: sort classes "
-            f"of {FEWEST} or more images into groups, as in animal/cat and vehicle/bus, or pass --dataset photos."
-        )
-    return replace(dataset, train=train.of_classes(rest.classes), concepts=tree)
-
-
-def hash_split(files: Files, seen: Seen, by_class: bool) -> Files:
-    """The files that train. Where the source has no split, each class, or a whole table, holds out a fifth.
-
-    Those are the items with the lowest digests, which is as good as random but outlasts a renaming. An item is a photo,
-    unless a table says that several show one thing.
-    """
-    rows = files.rows()
-    lowest = np.full(len(files), np.iinfo(np.int64).max)
-    np.minimum.at(lowest, files.items[rows], files.digests[rows])
-    hashes = lowest[files.items]  # for each photo, the lowest digest of its item
-    is_seen = np.isin(hashes, hashes[np.isin(files.digests, seen.digests)])  # by the model that is fine-tuned
-    may_hold_out = ~files.has_split & ~is_seen
-    held = [hashes[:0]]
-    for group in files.classes.values() if by_class else [rows]:
-        count = max(0, min(round(len(group) / 5), len(group) - FEWEST))
-        held.append(np.sort(hashes[group[may_hold_out[group]]])[:count])
-    return files.keeping(~np.isin(hashes, np.concatenate(held)))
-
-
-def for_training(dataset: Dataset, past: Past, cache: Cache, outputs: list[Output], hold_out: str) -> Dataset:
-    """Read each photo once, for its digest and for the frozen networks' `outputs`. Then split them."""
-    is_tree = isinstance(dataset.concepts, Tree)
-    files = dataset.files
-    if dataset.source.dataset == "imagenet" and isinstance(tree := dataset.concepts, Tree):
-        leave_out_others(files, tree)  # before the cache: the paper's tree lacks a third of the classes
-        files = files.of_classes(tree.classes)
-    readable = cache.read(files, outputs)
-    unique = distinct(readable, is_tree)
-    if past.photos is not None:  # a resumed run trains on the photos that it began with
-        dataset = replace(dataset, train=resumed_files(readable.of_split("train"), past))
-    else:
-        train = hash_split(unique.of_split("train"), dataset.seen, by_class=is_tree)
-        dataset = trainable(replace(dataset, train=train), hold_out)
-        if isinstance(dataset.concepts, Tree):
-            leave_out_others(train, dataset.concepts)
-    seen = dataset.seen.adding(dataset.train, hold_out)
-    return replace(dataset, files=readable, held_out=seen.unseen(unique.of_split("val")), seen=seen)
-
-
-def leave_out_others(files: Files, tree: Tree) -> None:
-    leave_out([files.path(row) for row in files.classes.get("", ())], "image(s) beside the class folders")
-    leave_out(sorted(set(files.classes) - {"", *tree.classes}), "class(es) that are too small, or not in the tree")
-
-
-def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
-    """The held-out images. None is a photo that the model has learned from, or a near-duplicate of one."""
-    if dataset.is_toy:  # its pictures are meant to differ by little, and sets are made of those that trained
-        images = Images(dataset.files, frozen, cache)
-        if len(images.rows) < len(dataset.files):
-            raise UserError("The toy's score needs every picture: draw them again with toy/make_shapes.py.")
-        return images.only(dataset.held_out)
-    files, seen = dataset.held_out, dataset.seen
-    is_val = files.has_split.any()
-    if seen.incomplete and not is_val:
-        from nanovicis.extras.hierarchies import refuse_training_photos
-
-        refuse_training_photos(files, seen)
-    files = cache.read(files, cache.outputs(frozen, latents=False) if is_val else [])  # else most are not needed
-    files = without_near_duplicates(seen.unseen(distinct(files, isinstance(dataset.concepts, Tree))), seen)
-    if not files.classes:
-        raise UserError(
-            f"{files.root} has no held-out photo that is new to the model: give --data other photos with true labels, "
-            "and their --dataset, such as folder or table."
-        )
-    if dataset.source.is_folder and not dataset.source.keep_bursts:
-        from nanovicis.extras.bursts import without_bursts
-
-        files = without_bursts(files, dataset.files, seen, frozen, cache)
-    return Images(files, frozen, cache)
-
-
-# Episodes: the paper's two ways to build them.
+# 1. Episodes.
 
 
 class Episode(NamedTuple):
@@ -235,6 +76,12 @@ class AttributeEpisodes:
             self.shown[concept] = [one for one in instantiations if not free or one.varying & free]
             self.asked[concept] = [one for one in instantiations if one.queries.rows]
 
+    def draw(self, rng: random.Random, size: int, pairs: int) -> Episode:
+        concept = rng.choices(self.concepts, self.weights)[0]
+        context = self.context(rng, concept, size)
+        queries, targets = zip(*(self.pair(rng, concept, context) for _ in range(pairs)), strict=True)
+        return Episode(concept, context, list(queries), list(targets))
+
     def context(self, rng: random.Random, concept: Concept, size: int) -> list[int]:
         """Pictures that agree on `concept` and, so that the set means one thing, on nothing else if they can."""
         value = rng.choice(self.shown[concept])
@@ -253,13 +100,7 @@ class AttributeEpisodes:
                 break
         return query, target
 
-    def draw(self, rng: random.Random, size: int, pairs: int) -> Episode:
-        concept = rng.choices(self.concepts, self.weights)[0]
-        context = self.context(rng, concept, size)
-        queries, targets = zip(*(self.pair(rng, concept, context) for _ in range(pairs)), strict=True)
-        return Episode(concept, context, list(queries), list(targets))
-
-    def showcase(self, rng: random.Random, size: int) -> list[tuple[str, list[int], int]]:
+    def preview_episodes(self, rng: random.Random, size: int) -> list[tuple[str, list[int], int]]:
         """A few (title, context, query) for the picture that training draws: one query under each attribute."""
         query, _ = self.pair(rng, self.concepts[0], [])
         singles = [concept for concept in self.concepts if len(concept) == 1][:6]
@@ -284,31 +125,6 @@ class TreeEpisodes:
     def title(self, concept: str) -> str:
         return concept
 
-    def pick(self, rng: random.Random, node: str, used: Sequence[int] = ()) -> int:
-        """An image of any class below `node`, but none of those `used`."""
-        rows = self.classes[rng.choice(self.tree.leaves[node])]
-        if rows[0] in used and set(rows.tolist()) <= set(used):  # a small held-out class is used up
-            used = used[-1:] if len(set(rows.tolist())) > 1 else ()  # so only keep a target from being its query
-        while (row := int(rows[rng.randrange(len(rows))])) in used:
-            pass
-        return row
-
-    def context(self, rng: random.Random, concept: str, size: int) -> list[int]:
-        """An image from each of `size` children. If the concept has fewer, each shows before any repeats."""
-        children = self.tree.children[concept]
-        chosen = rng.sample(children, min(size, len(children)))
-        rows: list[int] = []
-        shown: dict[str, list[int]] = {}
-        for child in chosen + rng.choices(children, k=size - len(chosen)):
-            leaf = rng.choice(self.tree.leaves[child])
-            used = shown.setdefault(leaf, [])
-            if used and len(used) >= len(self.classes[leaf]) - self.spare:
-                rows.append(rng.choice(used))
-            else:
-                used.append(self.pick(rng, leaf, used))
-                rows.append(used[-1])
-        return rows
-
     def draw(self, rng: random.Random, size: int, pairs: int) -> Episode:
         concept = rng.choice(self.concepts)
         episode = Episode(concept, self.context(rng, concept, size), [], [])
@@ -318,7 +134,34 @@ class TreeEpisodes:
             episode.targets.append(self.pick(rng, child, [*episode.context, query]))
         return episode
 
-    def showcase(self, rng: random.Random, size: int) -> list[tuple[str, list[int], int]]:
+    def context(self, rng: random.Random, concept: str, size: int) -> list[int]:
+        """One image from each of `size` children. If the concept has fewer, each shows before any repeats."""
+        children = self.tree.children[concept]
+        chosen = rng.sample(children, min(size, len(children)))
+        chosen += rng.choices(children, k=size - len(chosen))
+        context: list[int] = []
+        for child in chosen:
+            context.append(self.example(rng, child, context))
+        return context
+
+    def example(self, rng: random.Random, child: str, context: list[int]) -> int:
+        """A new image for the context. A tiny class shows one twice instead, and so keeps its `spare` ones."""
+        leaf = rng.choice(self.tree.leaves[child])
+        shown = [row for row in dict.fromkeys(context) if row in self.classes[leaf]]
+        if shown and len(shown) >= len(self.classes[leaf]) - self.spare:
+            return rng.choice(shown)
+        return self.pick(rng, leaf, shown)
+
+    def pick(self, rng: random.Random, node: str, used: Sequence[int] = ()) -> int:
+        """An image of any class below `node`, but none of those `used`."""
+        rows = self.classes[rng.choice(self.tree.leaves[node])]
+        if rows[0] in used and set(rows.tolist()) <= set(used):  # a small held-out class is used up
+            used = used[-1:] if len(set(rows.tolist())) > 1 else ()  # so only keep a target from being its query
+        while (row := int(rows[rng.randrange(len(rows))])) in used:
+            pass
+        return row
+
+    def preview_episodes(self, rng: random.Random, size: int) -> list[tuple[str, list[int], int]]:
         """Fig. 1, as (title, context, query): each of a few queries under a broad set, and then under a narrow one."""
         lowest = [concept for concept in self.concepts if not set(self.tree.children[concept]) & set(self.concepts)]
         rows = []
@@ -335,6 +178,9 @@ def add_outliers(context: list[int], count: int, rows: np.ndarray, rng: random.R
     """Tab. 3: put random ones of `rows` in the place of some of a set's images."""
     for place in rng.sample(range(len(context)), count):
         context[place] = int(rows[rng.randrange(len(rows))])
+
+
+# 2. Batches.
 
 
 @dataclass
@@ -370,21 +216,19 @@ class Batches:
         query = self.images.features([episode.queries for episode in episodes])  # (B, P, D)
         target = self.images.latents([episode.targets for episode in episodes])  # (B, P, C, H, W)
 
-        noise = torch.empty(target.shape)
-        chance = torch.empty(len(episodes), 2, config.pairs)  # for each pair's time, and whether it keeps its condition
-        generator = torch.Generator()
+        noise, t = torch.empty(target.shape), torch.empty(len(episodes), config.pairs)
+        keep = torch.empty(t.shape, dtype=torch.bool)  # whether a pair keeps its condition
         for i, seed in enumerate(seeds):
-            generator.manual_seed(seed)
+            generator = torch.Generator().manual_seed(seed)
             noise[i].normal_(generator=generator)
-            chance[i].uniform_(generator=generator)
+            t[i].uniform_(generator=generator)
+            keep[i] = torch.rand(config.pairs, generator=generator) >= CONDITION_DROPOUT
             if config.feature_noise:  # Departure: a few photos are then harder to learn by heart
                 spread = config.feature_noise * self.images.deviation
                 context[i] += spread * torch.randn(context[i].shape, generator=generator)
                 query[i] += spread * torch.randn(query[i].shape, generator=generator)
-        t = chance[:, 0].contiguous()
         if config.noisy_times:  # Departure: logit-normal times; ndtri makes a uniform draw a normal one
             t = torch.sigmoid(torch.special.ndtri(t) - config.time_shift)
-        keep = chance[:, 1] >= CONDITION_DROPOUT
         batch = {"context": context, "query": query, "target": target, "noise": noise, "t": t, "keep": keep}
         if config.contrastive:
             batch["target_feature"] = self.images.features([episode.targets for episode in episodes])
@@ -409,3 +253,170 @@ def micro_batches(batch: Batch, config: Config, device: torch.device) -> list[tu
     count = math.ceil(len(batch["t"]) / (config.micro_sets or config.sets))
     parts = {name: x.to(device).tensor_split(count) for name, x in batch.items()}
     return [(len(parts["t"][i]) / config.sets, {name: parts[name][i] for name in parts}) for i in range(count)]
+
+
+# 3. A dataset. Whatever its source, it is this one value.
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: Source
+    files: Files  # all that the source lists; `files.classes` gives the rows of each class
+    train: Files  # two parts of them; a source with no split of its own has all in both, until `for_training`
+    held_out: Files
+    concepts: Tree | Values  # a tree over the classes, or attributes with their values
+    seen: TrainedOn  # the photos that the model has learned from
+
+    @property
+    def is_toy(self) -> bool:
+        return self.source.dataset == "toy"
+
+    def episodes(self, files: Files, hold_out: str = "") -> Any:
+        """The sampler for its `train` or its `held_out`. No episode is about the concept `hold_out`."""
+        if isinstance(self.concepts, Tree):
+            tree = self.concepts.restrict([label for label, rows in files.classes.items() if len(rows) > 1])
+            return TreeEpisodes(tree.without(hold_out), files.classes)
+        examples = self.train if self.is_toy else files  # the toy holds out too few to make sets of
+        labels = label_rows(self.concepts, examples, files)
+        return AttributeEpisodes(Attributes(self.concepts, labels, examples.rows(), files.rows()), hold_out)
+
+
+def read(source: Source, past: CheckpointData, split: str = "train") -> Dataset:
+    """Each case lists files with their classes, and gives concepts for those of `split`. It opens no photo.
+
+    `past` is what a checkpoint says of the data, such as its concepts. A new run's is empty.
+    """
+    root = source.data
+    concepts: Tree | Values
+    match source.dataset:
+        case "toy":
+            files, concepts = list_toy(root, past.concepts), VALUES
+        case "imagenet":  # a folder for each class; a hierarchy says that a pug is a dog, and a dog an animal
+            files = Files(root, list_classes(root, nested=False))
+            concepts = choose_tree(files.of_split(split), source, past, imagenet_tree)
+        case "folder" | "animals":  # nested, as in animal/dog/pug
+            files = Files(root, list_classes(root, nested=True))
+            concepts = choose_tree(files.of_split(split), source, past, from_folders)
+        case "table":  # a CSV gives each picture's attributes
+            from nanovicis.extras.tables import read_table
+
+            files, concepts = read_table(source, past.concepts)
+        case "photos":  # no labels: a new run makes its own, and holds nothing out
+            from nanovicis.extras.labels import list_photos
+
+            files, concepts = list_photos(root, past.concepts)
+        case _:
+            raise UserError(f"There is no --dataset {source.dataset}: choose one of those that --help names.")
+    return Dataset(source, files, files.of_split("train"), files.of_split("val"), concepts, past.seen)
+
+
+def choose_tree(
+    files: Files, source: Source, past: CheckpointData, own_tree: Callable[[Collection[str]], Tree]
+) -> Tree:
+    """The tree of --hierarchy; or else the model's, if it has some of these classes; or else their own."""
+    known, classes = Tree(past.concepts), set(files.classes) - {""}  # a photo beside the class folders has none
+    if source.hierarchy:
+        return given_hierarchy(source.hierarchy, classes, known, resumes=bool(past.photos))
+    if past.photos or classes.intersection(known.classes):  # a resumed run always keeps its tree
+        return known
+    if source.is_folder and not source.as_tree:
+        from nanovicis.extras.hierarchies import refuse_splits
+
+        refuse_splits(files)
+    return own_tree(classes).restrict(classes)
+
+
+# 4. The split. It goes by `files.digests`, which are hashes of the photos' bytes, so a renaming changes nothing.
+
+
+def for_training(dataset: Dataset, past: CheckpointData, cache: Cache, outputs: list[Output], hold_out: str) -> Dataset:
+    """Read each photo once, for its digest and for the frozen networks' `outputs`. Then split them."""
+    is_tree = isinstance(dataset.concepts, Tree)
+    files = dataset.files
+    if dataset.source.dataset == "imagenet" and isinstance(tree := dataset.concepts, Tree):
+        leave_out_others(files, tree)  # before the cache: the paper's tree lacks a third of the classes
+        files = files.of_classes(tree.classes)
+    readable = cache.read(files, outputs)
+    unique = distinct(readable, is_tree)
+    if past.photos is not None:  # a resumed run trains on the photos that it began with
+        dataset = replace(dataset, train=resumed_files(readable.of_split("train"), past))
+    else:
+        train = hash_split(unique.of_split("train"), dataset.seen, by_class=is_tree)
+        dataset = trainable(replace(dataset, train=train), hold_out)
+        if isinstance(dataset.concepts, Tree):
+            leave_out_others(train, dataset.concepts)
+    seen = dataset.seen.adding(dataset.train, hold_out)
+    return replace(dataset, files=readable, held_out=seen.unseen(unique.of_split("val")), seen=seen)
+
+
+def hash_split(files: Files, seen: TrainedOn, by_class: bool) -> Files:
+    """The files that train. Where the source has no split, each class, or a whole table, holds out a fifth.
+
+    Those are the items with the lowest digests, which is as good as random but outlasts a renaming. An item is a photo,
+    unless a table says that several show one thing.
+    """
+    rows = files.rows()
+    lowest = np.full(len(files), np.iinfo(np.int64).max)
+    np.minimum.at(lowest, files.items[rows], files.digests[rows])
+    hashes = lowest[files.items]  # for each photo, the lowest digest of its item
+    is_seen = np.isin(hashes, hashes[np.isin(files.digests, seen.digests)])  # by the model that is fine-tuned
+    may_hold_out = ~files.has_split & ~is_seen
+    held = [hashes[:0]]
+    for group in files.classes.values() if by_class else [rows]:
+        count = max(0, min(round(len(group) / 5), len(group) - FEWEST))
+        held.append(np.sort(hashes[group[may_hold_out[group]]])[:count])
+    return files.keeping(~np.isin(hashes, np.concatenate(held)))
+
+
+def trainable(dataset: Dataset, hold_out: str) -> Dataset:
+    """With only the classes that can make episodes. It refuses a hopeless run."""
+    train, concepts = dataset.train, dataset.concepts
+    if not train.classes:
+        raise UserError(f"{train.root} has no training images: give it a train folder, or pass --dataset photos.")
+    if not isinstance(concepts, Tree):
+        if hold_out and (table := dataset.episodes(train).table).named(hold_out) not in table.concepts:
+            raise UserError(f"--hold-out {hold_out} is no concept that sets can show: name fewer attributes.")
+        return dataset
+    tree = concepts.restrict([label for label, rows in train.classes.items() if len(rows) >= FEWEST])
+    if hold_out and hold_out not in tree.leaves:
+        names = textwrap.shorten(", ".join(tree.children), 300)
+        raise UserError(f"--hold-out {hold_out} is not in the tree: give a class, or one of {names}.")
+    rest = tree.without(hold_out)
+    if len(rest.children) < 2:
+        raise UserError(
+            f"{train.root} gives {len(rest.children)} concept(s), so a context would have nothing to say: sort classes "
+            f"of {FEWEST} or more images into groups, as in animal/cat and vehicle/bus, or pass --dataset photos."
+        )
+    return replace(dataset, train=train.of_classes(rest.classes), concepts=tree)
+
+
+def leave_out_others(files: Files, tree: Tree) -> None:
+    leave_out([files.path(row) for row in files.classes.get("", ())], "image(s) beside the class folders")
+    leave_out(sorted(set(files.classes) - {"", *tree.classes}), "class(es) that are too small, or not in the tree")
+
+
+def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
+    """The held-out images. None is a photo that the model has learned from, or a near-duplicate of one."""
+    if dataset.is_toy:  # its pictures are meant to differ by little, and sets are made of those that trained
+        images = Images(dataset.files, frozen, cache)
+        if len(images.rows) < len(dataset.files):
+            raise UserError("The toy's score needs every picture: draw them again with toy/make_shapes.py.")
+        return images.only(dataset.held_out)
+    files, seen = dataset.held_out, dataset.seen
+    is_val = files.has_split.any()
+    if seen.incomplete and not is_val:
+        from nanovicis.extras.hierarchies import refuse_training_photos
+
+        refuse_training_photos(files, seen)
+    files = cache.read(files, cache.outputs(frozen, latents=False) if is_val else [])  # else most are not needed
+    files = without_near_duplicates(seen.unseen(distinct(files, isinstance(dataset.concepts, Tree))), seen)
+    if not files.classes:
+        raise UserError(
+            f"{files.root} has no held-out photo that is new to the model: give --data other photos with true labels, "
+            "and their --dataset, such as folder or table."
+        )
+    if dataset.source.is_folder and not dataset.source.keep_bursts:
+        from nanovicis.extras.bursts import without_bursts
+
+        files = without_bursts(files, dataset.files, seen, frozen, cache)
+    return Images(files, frozen, cache)

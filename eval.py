@@ -23,7 +23,6 @@ import nanovicis  # noqa: F401  (it tunes torch's threads)
 # isort: split
 import numpy as np
 import torch
-from torch import Tensor
 
 from data import AttributeEpisodes, Dataset, TreeEpisodes, add_outliers, for_scoring, leave_out_others, read
 from model import VICIS, setting
@@ -32,8 +31,9 @@ from nanovicis.cli import from_flags, parse_flags, run_script
 from nanovicis.datasets.attributes import UNKNOWN, Concept
 from nanovicis.datasets.concept_tree import Task, Tree, from_paths, imagenet_classes, tasks
 from nanovicis.datasets.feature_cache import Cache, Images
-from nanovicis.datasets.sources import Past, Source, open_source
-from nanovicis.distributed import map_chunks, on_rank0, print0
+from nanovicis.datasets.sources import CheckpointData, Source, open_source
+from nanovicis.decoder import Prompt
+from nanovicis.distributed import init_process_group, map_chunks, on_rank0, print0
 from nanovicis.evaluation.judges import Judge, imagenet_judge
 from nanovicis.evaluation.neighbours import Index
 from nanovicis.evaluation.report import (
@@ -44,14 +44,14 @@ from nanovicis.evaluation.report import (
     attribute_rows,
     entropy,
     mean,
-    publish,
+    print_and_save,
     tree_rows,
     verdict,
     with_intervals,
 )
 from nanovicis.files import UserError, is_ours, refuse_overwriting
-from nanovicis.hardware import pick_compute
-from sample import Inference, Prompt, Sampler
+from nanovicis.hardware import pick_device
+from sample import Inference, Sampler
 from toy.judge import moved_pictures, toy_judge
 
 
@@ -67,7 +67,9 @@ class Scoring(Inference, Source):
     judge: str = setting("base", "ImageNet's classifier: base, large (the paper's), a hub name or a folder")
     json: Path | None = setting(None, "also save the table here")
     predictions: Path | None = setting(None, "score this CSV of concept,query,predicted, and no checkpoint")
-    effort: float = setting(1.0, "the share of the usual episodes; a short run gets a short score", flag=False)
+    episode_fraction: float = setting(
+        1.0, "the share of the usual episodes; a short run gets a short score", flag=False
+    )
 
     def __post_init__(self) -> None:
         if self.noise >= self.set_size:
@@ -75,7 +77,7 @@ class Scoring(Inference, Source):
 
     def budget(self, preset: int, tasks: int) -> int:
         """Results for each of so many tasks, or queries."""
-        return max(2, round(self.effort * (self.episodes or preset or 1000 // tasks)))
+        return max(2, round(self.episode_fraction * (self.episodes or preset or 1000 // tasks)))
 
 
 # The metrics.
@@ -187,7 +189,10 @@ class TreeBenchmark:
 
         @cache
         def elsewhere(folder: Path) -> Images:
-            source, past = replace(dataset.source, data=folder, as_tree=True), Past(dataset.seen, tree.children)
+            source, past = (
+                replace(dataset.source, data=folder, as_tree=True),
+                CheckpointData(dataset.seen, tree.children),
+            )
             return for_scoring(on_rank0(lambda: read(source, past, "val")), images.frozen, images.cache)
 
         self.images = images.only(images.files.of_classes(tree.classes))  # another class could only count as wrong
@@ -224,7 +229,7 @@ class TreeBenchmark:
         self.title = f"{len(self.queries.rows)} held-out photos, {len({concept for concept, _ in self.tasks})} concepts"
         self.title += f", {len(self.tasks)} tasks x {self.episodes} episodes"
 
-    def draw(self, wrong_context: bool = False) -> Iterator[Trial]:
+    def draw(self, wrong_context: bool = False, noise: int = 0) -> Iterator[Trial]:
         """A wrong context is that of a concept which is neither above nor below the right one."""
         size = self.scoring.set_size
         for concept, leaf in self.tasks:
@@ -239,7 +244,7 @@ class TreeBenchmark:
                     while self.tree.related(concept, other := rng.choice(self.concepts)):
                         pass
                     context = self.sets.context(rng, other, size)
-                add_outliers(context, self.scoring.noise, self.context.rows, rng)
+                add_outliers(context, self.scoring.noise + noise, self.context.rows, rng)
                 yield Trial((concept, leaf), context, query, rng.getrandbits(63), right)
 
     def truth(self, trial: Trial) -> str:
@@ -252,68 +257,177 @@ class TreeBenchmark:
 Benchmark = AttributeBenchmark | TreeBenchmark
 
 
-# The loop.
+# Running trials. A labeller takes a chunk of them, and gives the labels of each one's results (trials, samples, ...).
+
+Labeller = Callable[[list[Trial]], Any]
 
 
-def collect(benchmark: Benchmark, trials: list[Trial], label: Callable[[list[Trial]], Any], title: str) -> Results:
-    """Each task's outcomes, given what `label`s the results of a chunk of trials. The ranks share out the work."""
+def run_trials(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, is_toy: bool = False) -> dict[str, Results]:
+    """The model's results, then each control's. With no `judge`, a result is a retrieved photo with its own label."""
+    model: Any = partial(drawn, sampler, benchmark, judge) if judge else retriever(sampler, benchmark)
+    few = max(1, benchmark.samples // 5)  # a control needs no entropy, and so fewer samples
+    trials, results = list(benchmark.draw()), {}
+
+    def run(name: str, trials: list[Trial], labeller: Labeller) -> None:
+        if trials:
+            results[name] = collect(benchmark, trials, labeller, name)
+
+    run("model", trials, partial(model, benchmark.samples))
+    if is_toy and judge and len(trials[0].task) == 1:
+        run("query off the grid", trials, partial(drawn, sampler, benchmark, judge, few, is_moved=True))
+    if is_toy and (benchmark.scoring.set_size, benchmark.scoring.noise) == (5, 0):
+        run("one of five wrong", list(benchmark.draw(noise=1)), partial(model, few))
+    run("wrong context", list(benchmark.draw(wrong_context=True)), partial(model, few))
+    if isinstance(benchmark, AttributeBenchmark):
+        run("raw neighbours", trials, nearest_neighbours(benchmark))
+    elif not judge:
+        run("raw DINOv2 neighbours", trials, nearest_neighbours(benchmark))
+    if not (judge and judge.has_seen_queries):
+        run("copy the query", trials, copied_query(benchmark, judge, trials))
+    return results
+
+
+def collect(benchmark: Benchmark, trials: list[Trial], labeller: Labeller, title: str) -> Results:
+    """Each task's outcomes. The ranks share out the chunks."""
     results: Results = defaultdict(list)
-    for trial, found in zip(trials, map_chunks(label, trials, benchmark.chunk, title), strict=True):
+    for trial, found in zip(trials, map_chunks(labeller, trials, benchmark.chunk, title), strict=True):
         results[trial.task].append(benchmark.outcome(trial, np.asarray(found)))
     return dict(results)
 
 
-def run_trials(sampler: Sampler, benchmark: Any, judge: Judge | None, is_toy: bool = False) -> dict[str, Results]:
-    """The model's results, then each control's. With no `judge`, a result is a retrieved photo with its own label."""
-    images, queries, labels = benchmark.images, benchmark.queries, benchmark.labels
-    sampler = sampler.finding_in(images, is_varied=False)
-    trials = list(benchmark.draw())
-    few = max(1, benchmark.samples // 5)  # a control needs no entropy, and so fewer samples
+def drawn(
+    sampler: Sampler, benchmark: Benchmark, judge: Judge, samples: int, chunk: list[Trial], is_moved: bool = False
+) -> np.ndarray:
+    """The model draws, and the judge labels its pictures."""
+    prompt = prompt_of(benchmark, chunk)
+    if is_moved:  # the toy's queries, off its grid
+        queries = moved_pictures([trial.query for trial in chunk], chunk[0].seed)
+        prompt = Prompt(prompt.tokens, sampler.frozen.features(queries))
+    labels = judge.label(sampler.draw(prompt, samples, benchmark.scoring.guidance, chunk[0].seed))
+    return labels.reshape(len(chunk), samples, *labels.shape[1:])
 
-    def excluded(chunk: list[Trial]) -> list[list[int]]:
-        """Finding the query again is no answer. Excluding the context too could leave a small class no right one."""
-        return [[trial.query] if queries is images else [] for trial in chunk]
 
-    def features(chunk: list[Trial]) -> Tensor:
-        return queries.features([trial.query for trial in chunk])
+def prompt_of(benchmark: Benchmark, chunk: list[Trial]) -> Prompt:
+    tokens = benchmark.context.tokens([trial.context for trial in chunk])
+    return Prompt(tokens, benchmark.queries.features([trial.query for trial in chunk]))
 
-    def moved_features(chunk: list[Trial]) -> Tensor:
-        return sampler.frozen.features(moved_pictures([trial.query for trial in chunk], chunk[0].seed))
 
-    def generate(chunk: list[Trial], samples: int = few, query: Any = features) -> np.ndarray:
-        """Generate, then judge: labels (trials, samples, ...)."""
-        tokens = benchmark.context.tokens([trial.context for trial in chunk])
-        right = None if judge else benchmark.context.tokens([trial.right_context for trial in chunk])
-        prompt = Prompt(tokens, query(chunk), excluded(chunk), right)
-        [results] = sampler.results([prompt], samples, benchmark.scoring.guidance, chunk[0].seed)
-        found = judge.label(results) if judge else labels[results.numpy()]
-        return found.reshape(len(chunk), samples, *labels.shape[1:])
+def retriever(sampler: Sampler, benchmark: Benchmark) -> Callable[[int, list[Trial]], np.ndarray]:
+    """Departure: in the place of `drawn`, the model finds held-out photos, which have their own labels."""
+    gallery: Any = sampler.with_gallery_images(benchmark.images).decoder
 
-    def neighbours(index: Index, chunk: list[Trial]) -> Iterator[np.ndarray]:
-        """No model: one of the query's 20 nearest photos by raw feature, or of half a usual class."""
-        count = min(20, max(1, len(images.rows) // benchmark.classes // 2))
-        for trial, rows in zip(chunk, index.neighbours(features(chunk), excluded(chunk), count), strict=True):
+    def retrieved(samples: int, chunk: list[Trial]) -> np.ndarray:
+        prompt = prompt_of(benchmark, chunk)
+        latents = torch.cat(list(sampler.latents([prompt], samples, benchmark.scoring.guidance, chunk[0].seed)))
+        right_tokens = benchmark.context.tokens([trial.right_context for trial in chunk])
+        rows = gallery.find(latents, prompt, no_answers(benchmark, chunk), right_tokens)
+        return benchmark.labels[rows.reshape(len(chunk), samples)]
+
+    return retrieved
+
+
+def no_answers(benchmark: Benchmark, chunk: list[Trial]) -> list[list[int]]:
+    """Finding the query again is no answer. Excluding the context too could leave a small class no right one."""
+    return [[trial.query] if benchmark.queries is benchmark.images else [] for trial in chunk]
+
+
+def nearest_neighbours(benchmark: Benchmark) -> Labeller:
+    """A control with no model: one of the query's 20 nearest photos by raw feature, or of half a usual class."""
+    index = Index(benchmark.images, benchmark.images.features)
+    count = min(20, max(1, len(benchmark.images.rows) // benchmark.classes // 2))
+
+    def labeller(chunk: list[Trial]) -> Iterator[np.ndarray]:
+        features = benchmark.queries.features([trial.query for trial in chunk])
+        for trial, rows in zip(chunk, index.neighbours(features, no_answers(benchmark, chunk), count), strict=True):
             rng = random.Random(trial.seed)
-            yield labels[[rng.choice(rows) for _ in range(benchmark.samples)]]
+            yield benchmark.labels[[rng.choice(rows) for _ in range(benchmark.samples)]]
 
-    is_tree = isinstance(benchmark, TreeBenchmark)
-    variants: dict[str, Any] = {"model": (trials, partial(generate, samples=benchmark.samples))}
-    if is_toy and len(trials[0].task) == 1:
-        variants["query off the grid"] = trials, partial(generate, query=moved_features)
-    if is_toy and (benchmark.scoring.set_size, benchmark.scoring.noise) == (5, 0):
-        variants["one of five wrong"] = list(benchmark.draw(noise=1)), generate
-    variants["wrong context"] = list(benchmark.draw(wrong_context=True)), generate
-    if not (judge and is_tree):
-        index = Index(images, images.features)
-        variants["raw DINOv2 neighbours" if is_tree else "raw neighbours"] = trials, partial(neighbours, index)
-    if not (judge and judge.has_seen_queries):  # judged at the size of samples, it is the best that those could score
-        real = {trial.query: benchmark.truth(trial) for trial in trials}
-        if judge:
-            size = sampler.config.image_size
-            judged = map_chunks(lambda rows: judge.label(queries.pictures(rows, size)), list(real), 16, "real queries")
-            real = dict(zip(real, judged, strict=True))
-        variants["copy the query"] = trials, lambda chunk: [[real[trial.query]] * benchmark.samples for trial in chunk]
-    return {name: collect(benchmark, some, label, name) for name, (some, label) in variants.items() if some}
+    return labeller
+
+
+def copied_query(benchmark: Benchmark, judge: Judge | None, trials: list[Trial]) -> Labeller:
+    """A control whose result is the query. Judged at the size of samples, it is the best that those could score."""
+    labels: dict[int, Any] = {trial.query: benchmark.truth(trial) for trial in trials}
+    if judge:
+        queries, size = benchmark.queries, benchmark.images.frozen.config.image_size
+        judged = map_chunks(lambda rows: judge.label(queries.pictures(rows, size)), list(labels), 16, "real queries")
+        labels = dict(zip(labels, judged, strict=True))
+    return lambda chunk: [[labels[trial.query]] * benchmark.samples for trial in chunk]
+
+
+# The table of scores.
+
+
+@torch.no_grad()
+def evaluate(sampler: Sampler, dataset: Dataset, scoring: Scoring) -> Report:
+    """On images that the model has not learned from."""
+    if scoring.guidance is None:
+        scoring = replace(scoring, guidance=sampler.config.eval_guidance)
+    images = held_out_images(sampler, dataset)
+    judge = None if sampler.frozen.retrieves else make_judge(dataset, images, scoring)
+    score = score_tree if isinstance(dataset.concepts, Tree) else score_attributes
+    report = score(sampler, dataset, images, judge, scoring)
+
+    report.title += f", sets of {scoring.set_size}" + (f" with {scoring.noise} random" if scoring.noise else "")
+    report.title += f", guidance {scoring.guidance:g}"
+    report.title += f"; judge: {judge.name if judge else 'the labels of the retrieved photos'}"
+    if not dataset.is_toy:
+        report.notes += dataset.seen.doubts()
+    if any(map(is_ours, dataset.source.table)):
+        report.notes.append("The table is still as a run guessed it, so agreeing with it says little.")
+    if scoring.episode_fraction < 1:
+        report.notes.append("A short run gets a short score: eval.py gives the whole one.")
+    return report
+
+
+def score_tree(sampler: Sampler, dataset: Dataset, images: Images, judge: Judge | None, scoring: Scoring) -> Report:
+    """Tab. 1: a row for the model, one for each branch of the tree, and the controls'."""
+    benchmark = TreeBenchmark(dataset, images, scoring)
+    results = run_trials(sampler, benchmark, judge)
+    score = partial(photo_scores, benchmark.tree)
+    class_size = statistics.median(len(benchmark.queries.classes[leaf]) for _, leaf in benchmark.tasks)
+    report = Report(benchmark.title, notes=[verdict(score, results, class_size)])
+    name = type(sampler.model).__name__ + ("" if judge else ", retrieval")
+    report.rows |= tree_rows(name, benchmark.tree, score, results.pop("model"))
+    report.rows |= {control: with_intervals(score, outcomes) for control, outcomes in results.items()}
+
+    hold_out = sampler.config.hold_out  # a node that --hold-out kept from training has rows of its own
+    if isinstance(dataset.concepts, Tree) and hold_out in dataset.concepts.leaves:
+        try:
+            unseen = TreeBenchmark(dataset, images, scoring, of_hold_out=True)
+            for name, outcomes in run_trials(sampler, unseen, judge).items():
+                name = f"{hold_out_title(dataset, hold_out)}: {hold_out}, {name}".removesuffix(", model")
+                report.rows[name] = with_intervals(partial(photo_scores, unseen.tree), outcomes)
+        except UserError as error:
+            report.notes.append(f"The held-out {hold_out} has no score. {error}")
+    return report
+
+
+def score_attributes(
+    sampler: Sampler, dataset: Dataset, images: Images, judge: Judge | None, scoring: Scoring
+) -> Report:
+    """Tab. A: rows for the sets that agree on one, two and three attributes, each with its controls."""
+    if scoring.context_data or scoring.query_data or scoring.subtree:
+        raise UserError("The model is scored on attributes: leave out the flags that serve a tree of photos.")
+    hold_out = sampler.config.hold_out
+    sets = dataset.episodes(images.files, hold_out)
+    groups = {name: [concept for concept in sets.concepts if len(concept) == size] for size, name in SHARED.items()}
+    if (unseen := sets.table.named(hold_out)) in sets.table.concepts:
+        groups[f"{hold_out_title(dataset, hold_out)}: {sets.table.title(unseen)}"] = [unseen]
+
+    report = Report("")
+    for name, concepts in groups.items():
+        if concepts:
+            benchmark = AttributeBenchmark(concepts, sets, images, scoring)
+            results = run_trials(sampler, benchmark, judge, dataset.is_toy)
+            report.title = benchmark.title
+            report.rows |= attribute_rows(name, sets.table, concepts, results)
+    return report
+
+
+def hold_out_title(dataset: Dataset, hold_out: str) -> str:
+    """A fine-tune's --init may have trained on the concept."""
+    return "held out" if dataset.seen.hold_out == hold_out else "not in this fine-tune"
 
 
 def make_judge(dataset: Dataset, held_out: Images, scoring: Scoring) -> Judge:
@@ -338,60 +452,11 @@ def held_out_images(sampler: Sampler, dataset: Dataset) -> Images:
     return images.only(known)
 
 
-@torch.no_grad()
-def evaluate(sampler: Sampler, dataset: Dataset, scoring: Scoring) -> Report:
-    """The table of scores, on images that the model has not learned from."""
-    if scoring.guidance is None:
-        scoring = replace(scoring, guidance=sampler.config.eval_guidance)
-    images = held_out_images(sampler, dataset)
-    judge = None if sampler.frozen.retrieves else make_judge(dataset, images, scoring)
-    hold_out = sampler.config.hold_out
-    held = "held out" if dataset.seen.hold_out == hold_out else "not in this fine-tune"  # its --init may have seen it
-    rows: dict[str, Scores] = {}
-    notes = []
-
-    if isinstance(dataset.concepts, Tree):
-        benchmark: Any = TreeBenchmark(dataset, images, scoring)
-        results = run_trials(sampler, benchmark, judge)
-        score = partial(photo_scores, benchmark.tree)
-        usual = statistics.median(len(benchmark.queries.classes[leaf]) for _, leaf in benchmark.tasks)
-        notes.append(verdict(score, results, usual))
-        name = type(sampler.model).__name__ + ("" if judge else ", retrieval")
-        rows |= tree_rows(name, benchmark.tree, score, results.pop("model"))
-        rows |= {control: with_intervals(score, some) for control, some in results.items()}
-        try:
-            if hold_out in dataset.concepts.leaves:
-                unseen = TreeBenchmark(dataset, images, scoring, of_hold_out=True)
-                for name, some in run_trials(sampler, unseen, judge).items():
-                    name = f"{held}: {hold_out}, {name}".removesuffix(", model")
-                    rows[name] = with_intervals(partial(photo_scores, unseen.tree), some)
-        except UserError as error:
-            notes.append(f"The held-out {hold_out} has no score. {error}")
-    else:
-        if scoring.context_data or scoring.query_data or scoring.subtree:
-            raise UserError("The model is scored on attributes: leave out the flags that serve a tree of photos.")
-        sets = dataset.episodes(images.files, hold_out)
-        groups = {SHARED[n]: [concept for concept in sets.concepts if len(concept) == n] for n in SHARED}
-        if (concept := sets.table.named(hold_out)) in sets.table.concepts:
-            groups[f"{held}: {sets.table.title(concept)}"] = [concept]
-        for name in filter(groups.get, groups):
-            benchmark = AttributeBenchmark(groups[name], sets, images, scoring)
-            rows |= attribute_rows(name, benchmark, run_trials(sampler, benchmark, judge, dataset.is_toy))
-
-    notes += [] if dataset.is_toy else dataset.seen.doubts()
-    if any(map(is_ours, dataset.source.table)):
-        notes.append("The table is still as a run guessed it, so agreeing with it says little.")
-    notes += ["A short run gets a short score: eval.py gives the whole one."] if scoring.effort < 1 else []
-    size = f"sets of {scoring.set_size}" + (f" with {scoring.noise} random" if scoring.noise else "")
-    judged_by = judge.name if judge else "the labels of the retrieved photos"
-    return Report(f"{benchmark.title}, {size}, guidance {scoring.guidance:g}; judge: {judged_by}", rows, notes)
-
-
 def open_model(flags: Mapping[str, Any], model_class: type = VICIS) -> tuple[Sampler, Dataset]:
     """The model and the dataset that the flags of `Inference` and `Source` name."""
     options = from_flags(Inference, flags)
     checkpoint = load_checkpoint(options.ckpt, model_class.__name__)
-    pick_compute(options)  # joins the other ranks
+    init_process_group(pick_device(options))
     source, past = open_source(from_flags(Source, flags), checkpoint, Cache(options.cache), "score")
     dataset = on_rank0(lambda: read(source, past, "val"))
     return Sampler.of(checkpoint, options, model_class), dataset
@@ -404,9 +469,9 @@ def main(model_class: type = VICIS) -> None:
     if scoring.predictions and scoring.hierarchy and not scoring.ckpt:
         from nanovicis.extras.predictions import score_predictions
 
-        publish(score_predictions(scoring.predictions, scoring.hierarchy, photo_scores), scoring.json)
+        print_and_save(score_predictions(scoring.predictions, scoring.hierarchy, photo_scores), scoring.json)
     elif scoring.ckpt and not scoring.predictions:
-        publish(evaluate(*open_model(flags, model_class), scoring), scoring.json)
+        print_and_save(evaluate(*open_model(flags, model_class), scoring), scoring.json)
     else:
         raise UserError("Give either --ckpt, or --predictions with --hierarchy.")
 

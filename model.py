@@ -237,7 +237,8 @@ class SiT(nn.Module):
 
 
 # Rectified flow. Time runs from noise at t = 0 to data at t = 1, on a straight line.
-Velocity = Callable[[Tensor, Tensor, Tensor], Tensor]
+Velocity = Callable[[Tensor, Tensor, Tensor], Tensor]  # the generator: of latents, their times and their conditions
+Field = Callable[[Tensor, float], Tensor]  # the velocity that sampling follows: of latents and one time
 
 
 def flow_loss(velocity: Velocity, target: Tensor, noise: Tensor, t: Tensor, condition: Tensor) -> Tensor:
@@ -245,41 +246,33 @@ def flow_loss(velocity: Velocity, target: Tensor, noise: Tensor, t: Tensor, cond
     return F.mse_loss(velocity(noisy, t, condition), target - noise)  # Eq. 3
 
 
-def flow_sample(
-    velocity: Velocity,
-    noise: Tensor,
-    condition: Tensor,
-    steps: int,
-    guidance: float,
-    keep_brightness: bool = False,
-    last_time: float = 1.0,
-    two_step: bool = False,
-    guide_until: float = 1.0,
-) -> Tensor:
-    """Euler steps, with classifier-free guidance: a scale of 1 is none.
-
-    No step starts after `last_time`, and the last one goes all the way to the data. Guidance ends at `guide_until`.
-    Departure: `condition` may hold several for each noise, one batch after the other. Their guidance terms then add up
-    (Liu et al., 2022).
-    """
-    x, previous = noise, None
-    conditions = torch.cat([torch.zeros_like(condition[: len(x)]), condition])
-    starts = [step for step in range(steps) if step / steps <= last_time]
-    for step, end in zip(starts, [*starts[1:], steps], strict=True):
-        now = step / steps
-        t = torch.full((len(conditions),), now, device=x.device)
-        v_uncond, v_cond, *others = velocity(torch.cat([x] * (len(t) // len(x))), t, conditions).split(len(x))
-        v_cond = v_cond + sum(other - v_uncond for other in others)
-        push = (guidance - 1) * (now < guide_until) * (v_cond - v_uncond)
-        if keep_brightness:  # Departure: the guidance term is projected off the predicted image, as in APG
-            image = x + (1 - now) * v_cond + 1  # measured from black, which is -1
-            image = F.normalize(image.flatten(1), dim=1).view_as(x)
-            push = push - (push * image).sum((1, 2, 3), keepdim=True) * image
-        v = slope = v_cond + push
-        if two_step and previous is not None:  # Departure: Adams-Bashforth's rule, at no further cost
-            slope = 1.5 * v - 0.5 * previous
-        x, previous = x + slope * (end - step) / steps, v
+def flow_sample(field: Field, noise: Tensor, steps: int) -> Tensor:
+    """Euler's method."""
+    x = noise
+    for step in range(steps):
+        x = x + field(x, step / steps) / steps
     return x
+
+
+def guided(velocity: Velocity, conditions: list[Tensor], scale: float) -> Field:
+    """Classifier-free guidance, which exaggerates what the condition adds to the velocity. A scale of 1 is none."""
+
+    def field(x: Tensor, t: float) -> Tensor:
+        unconditional, conditional = velocities(velocity, conditions, x, t)
+        return unconditional + scale * (conditional - unconditional)
+
+    return field
+
+
+def velocities(velocity: Velocity, conditions: list[Tensor], x: Tensor, t: float) -> tuple[Tensor, Tensor]:
+    """Without the condition (B, D) and with it, in one pass.
+
+    Departure: the paper has one condition in the list. What several add is summed (Liu et al., 2022).
+    """
+    batch = [torch.zeros_like(conditions[0]), *conditions]
+    times = torch.full((len(batch) * len(x),), t, device=x.device)
+    unconditional, *conditionals = velocity(torch.cat([x] * len(batch)), times, torch.cat(batch)).split(len(x))
+    return unconditional, unconditional + sum(v - unconditional for v in conditionals)
 
 
 def contrastive_loss(queries: Tensor, targets: Tensor, count: int, weight: float = 0.3) -> Tensor:
@@ -319,23 +312,20 @@ class VICIS(nn.Module):
         return self.condition(self.directions(context), query)
 
     def condition(self, directions: Tensor, query: Tensor) -> Tensor:
+        """All that the generator learns of each query (B, P, D)."""
         with in_fp32(query):
             query = self.query_map(query.float())
             return project(query, directions)
 
-    def pair_conditions(self, directions: Tensor, batch: Batch) -> tuple[Tensor, ...]:
-        """The queries' (B, P, D); and with --contrastive, in the same pass, their targets'."""
-        features = torch.cat([batch[name] for name in ("query", "target_feature") if name in batch], dim=1)
-        return self.condition(directions, features).split(batch["query"].shape[1], dim=1)
-
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The losses by name, of which "loss" is the flow's. Training minimises their sum, and logs each."""
         directions = self.directions(batch["context"])  # 1. the set names a concept; its P pairs share this pass
-        condition, *of_targets = self.pair_conditions(directions, batch)  # 2. the query picks a value of it (Eq. 1-2)
+        condition = self.condition(directions, batch["query"])  # 2. the query picks a value of it (Eq. 1-2)
         kept = condition * batch["keep"][..., None]  # a few pairs drop it, for classifier-free guidance
         target, noise, t = (batch[name].flatten(0, 1) for name in ("target", "noise", "t"))  # each pair on its own
         losses = {"loss": flow_loss(self.generator, target, noise, t, kept.flatten(0, 1))}  # 3. the flow (Eq. 3)
 
-        if of_targets:  # Departure
-            losses["contrastive"] = contrastive_loss(condition, of_targets[0], self.sizes.directions)
+        if "target_feature" in batch:  # Departure: --contrastive
+            of_targets = self.condition(directions, batch["target_feature"])
+            losses["contrastive"] = contrastive_loss(condition, of_targets, self.sizes.directions)
         return losses

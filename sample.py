@@ -3,14 +3,17 @@
 python sample.py --ckpt runs/toy/ckpt.pt --context A.png B.png C.png --query Q.png --out samples
 python sample.py --ckpt runs/toy/ckpt.pt --context A.png B.png --query Q.png --context C.png D.png --query R.png
 python sample.py --ckpt runs/toy/ckpt.pt --web data/toy
+
+Start reading at `Sampler.generate`.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import nanovicis  # noqa: F401  (it tunes torch's threads)
 
@@ -20,16 +23,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from model import CLAMP_TIME, VICIS, flow_sample, setting
+from model import VICIS, flow_sample, setting
 from nanovicis.checkpoint import Checkpoint, load_checkpoint, make_model
 from nanovicis.cli import from_flags, parse_flags, run_script
 from nanovicis.datasets.feature_cache import Cache, Images
 from nanovicis.datasets.folders import Context, examples, list_images, pictures_in
-from nanovicis.datasets.images import Picture, grid, open_image, save_picture, to_pil
+from nanovicis.datasets.images import GridRow, Picture, open_image, save_picture
+from nanovicis.decoder import Decoder, Drawing, Prompt
 from nanovicis.distributed import print0, progress
+from nanovicis.fields import make_field, reporting
 from nanovicis.files import UserError
 from nanovicis.hardware import Hardware, pick_compute
-from nanovicis.naming import Naming, name_set
+from nanovicis.naming import Naming, Prototypes, name_set
 from nanovicis.networks.frozen import BATCH, Frozen
 from nanovicis.presets import RELEASED_NAME
 from nanovicis.sample_folder import SampleFolder
@@ -62,28 +67,136 @@ class Request(Inference):
     web: Path | None = setting(None, "open a page on which to click the set and the query among this folder's pictures")
 
 
-class Prompt(NamedTuple):
-    """B sets with a query each, as the frozen encoder gives them."""
-
-    tokens: Tensor  # (B, N, T, D)
-    features: Tensor  # (B, D)
-    # Only retrieval reads these two.
-    excluded: Sequence[Sequence[int]] = ()  # for each query, the gallery's rows that are no answer
-    right_tokens: Tensor | None = None  # if the sets are a control's wrong ones, those that they replace
-
-
 @dataclass
 class Sampler:
-    """A trained model with its frozen networks. Pictures are PIL images or paths. Start reading at `results`."""
+    """A trained model with its frozen networks. Pictures are PIL images or paths."""
 
-    model: Any
+    model: Any  # a VICIS, or an experiment's model
     frozen: Frozen
     cache: Cache
-    known: dict[str, Any] = field(default_factory=dict)  # the concepts of a finished run, by which a set is named
-    gallery: Any = None  # for retrieval, the real photos that stand in for the decoder
+    concept_prototypes: Prototypes = field(default_factory=dict)  # of a finished run; a set is named by them
 
     def __post_init__(self) -> None:
         self.config = self.frozen.config
+        self.decoder: Decoder = Drawing(self.frozen)
+
+    # The whole of sampling. Each step that runs the model puts it in eval mode, since training may share it.
+
+    def generate(
+        self, context: Any, query: Any, samples: int = 8, guidance: float | None = None, seed: int = 0
+    ) -> list[Image.Image]:
+        """From a context and a query; or from a list of each, to keep the colour of one and the shape of another."""
+        request = from_flags(Request, {"samples": samples, "guidance": guidance, "seed": seed})
+        pairs = open_pairs(paired(context, query))
+        prompts = [self.prompt(*pair) for pair in pairs]
+        latents = self.latents(prompts, request.samples, request.guidance, request.seed)
+        return list(self.decoder.pictures(latents, prompts, inputs_of(pairs)))
+
+    def prompt(self, context: Context, query: Picture) -> Prompt:
+        """1. The frozen encoder reads the set and the query."""
+        return Prompt(self.tokens(context), self.features([query]))
+
+    def latents(
+        self, prompts: list[Prompt], samples: int, guidance: float | None = None, seed: int = 0
+    ) -> Iterator[Tensor]:
+        """B * samples latents that keep the values of all the prompts. They come in chunks, each as it is done."""
+        conditions = [self.conditions(prompt, samples) for prompt in prompts]
+        noise = self.noise(len(conditions[0]), seed)
+        for start in range(0, len(noise), self.chunk):
+            chunk = slice(start, start + self.chunk)
+            yield self.flow([condition[chunk] for condition in conditions], noise[chunk], guidance)
+
+    @torch.no_grad()
+    def conditions(self, prompt: Prompt, samples: int) -> Tensor:
+        """2. The set gives the directions, and Eq. 1-2 each query's condition, once a sample (B * samples, D)."""
+        with self.frozen.compute.autocast(self.config.width):
+            conditions = self.model.eval().instantiate(prompt.tokens, prompt.features.to(self.frozen.device)[:, None])
+        return conditions[:, 0].repeat_interleave(samples, dim=0)
+
+    def noise(self, count: int, seed: int) -> Tensor:
+        shape = count, *self.config.latent_shape
+        return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(self.frozen.device)
+
+    @torch.no_grad()
+    def flow(self, conditions: list[Tensor], noise: Tensor, guidance: float | None) -> Tensor:
+        """3. The generator carries noise to latents, of which the decoder then makes pictures."""
+        config = self.config
+        guidance = config.guidance if guidance is None else guidance
+        field = make_field(self.model.eval().generator, conditions, guidance, config)
+        with self.frozen.compute.autocast(config.width), progress(None, "sampling", total=config.flow_steps) as bar:
+            x = flow_sample(reporting(field, bar.update), noise, config.flow_steps)
+        if not x.isfinite().all():
+            raise UserError(f"The samples are not finite at guidance {guidance:g}: lower it.")
+        return x
+
+    def draw(self, prompt: Prompt, samples: int, guidance: float | None = None, seed: int = 0) -> Tensor:
+        """For scoring: the pictures as one tensor (B * samples, 3, H, W)."""
+        return torch.cat([self.frozen.decode(chunk) for chunk in self.latents([prompt], samples, guidance, seed)])
+
+    # A set's concept, without the generator.
+
+    def directions(self, context: Context) -> np.ndarray:
+        """The unit vectors that span the context's concept (K, D)."""
+        return self.directions_from_tokens(self.tokens(context))[0].cpu().numpy()
+
+    def coordinates(self, context: Context, pictures: Picture | Sequence[Picture]) -> np.ndarray:
+        """Where each picture lies in the space of the context's concept (pictures, K). A folder's come by name."""
+        directions = self.directions_from_tokens(self.tokens(context))
+        return self.coordinates_from_features(directions, self.features(pictures_in(pictures)))[0].numpy()
+
+    def concept(self, context: Context | Prompt) -> Naming | None:
+        """The training concepts, by how near the context is to each; if the checkpoint has recorded them."""
+        if not self.concept_prototypes:
+            return None
+        tokens = context.tokens if isinstance(context, Prompt) else self.tokens(context)
+        return name_set(self.concept_prototypes, self.directions_from_tokens(tokens))
+
+    def rank(self, context: Context, query: Picture, folder: Context) -> list[tuple[Picture, float]]:
+        """A folder's photos, or those of a list, nearest to the query first. A score is minus that distance."""
+        from nanovicis.extras.ranking import ranked
+
+        prompt = self.prompt(context, query)
+        if isinstance(folder, str | Path):  # its features are cached
+            images = self.folder(folder)
+            pictures, features = [images.files[row] for row in images.rows], images.features(images.rows)
+        else:
+            features = self.features(pictures := pictures_in(folder))
+        return [(pictures[i], score) for i, score in ranked(self, prompt, features)]
+
+    @torch.no_grad()
+    def directions_from_tokens(self, tokens: Tensor) -> Tensor:
+        """The directions (B, K, D) of B sets."""
+        with self.frozen.compute.autocast(self.config.width):
+            return self.model.eval().directions(tokens)
+
+    @torch.no_grad()
+    def coordinates_from_features(self, directions: Tensor, features: Tensor) -> Tensor:
+        """Eq. 1 for each of B sets and all of many features (B, features, K)."""
+        return (self.model.query_map(features.to(self.frozen.device)) @ directions.mT).cpu()
+
+    # Pictures in and out.
+
+    def tokens(self, context: Context) -> Tensor:
+        return self.frozen.context_tokens(self.frozen.encoder.read(examples(context))[None])
+
+    def features(self, pictures: Sequence[Picture]) -> Tensor:
+        parts = (pictures[start : start + BATCH] for start in range(0, len(pictures), BATCH))
+        return torch.cat([self.frozen.features(self.frozen.encoder.read(part)) for part in parts])
+
+    def folder(self, folder: str | Path) -> Images:
+        return Images(list_images(Path(folder).expanduser()), self.frozen, self.cache)
+
+    def grid(self, rows: Sequence[GridRow]) -> Image.Image:
+        """A labelled sheet, from a (title, context, query, results) for each row."""
+        return self.decoder.grid(rows)
+
+    @cached_property
+    def chunk(self) -> int:
+        """Latents that are made at once. A large model on a CPU makes one, so that its first picture comes early."""
+        room = 2e10 if self.frozen.device.type == "cuda" else 2e8
+        return math.ceil(room / sum(parameter.numel() for parameter in self.model.parameters()))
+
+    # Loading.
 
     @classmethod
     def load(
@@ -98,150 +211,44 @@ class Sampler:
     @classmethod
     def of(cls, checkpoint: Checkpoint, options: Inference, model_class: type = VICIS) -> "Sampler":
         changes = {name: getattr(options, name) for name in OVERRIDES if getattr(options, name) is not None}
-        config = replace(checkpoint["config"], **changes)
+        config = replace(checkpoint.config, **changes)
         frozen = Frozen(config, pick_compute(options, config.use_gpu), checkpoint)
         model = make_model(model_class, frozen.config, checkpoint, frozen.compute.dtype(config.width))
-        known = deepcopy(checkpoint.get("concepts", {}))
-        return cls(model.requires_grad_(False).eval().to(frozen.device), frozen, Cache(options.cache), known)
+        model = model.requires_grad_(False).eval().to(frozen.device)
+        return cls(model, frozen, Cache(options.cache), checkpoint.concepts)
 
     def with_gallery(self, folder: str | Path | None) -> "Sampler":
         if folder and not self.frozen.retrieves:
             raise UserError("This model draws its own pictures: leave out --gallery, which serves preset `retrieval`.")
-        return self.finding_in(self.folder(folder)) if folder else self
+        return self.with_gallery_images(self.folder(folder)) if folder else self
 
-    def finding_in(self, images: Images, is_varied: bool = True) -> "Sampler":
-        """A model that draws stays as it is."""
+    def with_gallery_images(self, images: Images) -> "Sampler":
+        """Departure: for preset `retrieval`, these photos stand in for the decoder. Any other stays as it is."""
         if not self.frozen.retrieves:
             return self
         from nanovicis.extras.retrieval import Gallery
 
-        return replace(self, gallery=Gallery(images, is_varied))
-
-    # The whole of sampling. Each step that runs the model puts it in eval mode, since training may share it.
-
-    def prompt(self, context: Context, query: Picture) -> Prompt:
-        pictures = list(map(open_image, [*examples(context), query]))
-        excluded = [self.gallery.copies(pictures)] if self.gallery else []
-        return Prompt(self.tokens(pictures[:-1]), self.features(pictures[-1:]), excluded)
-
-    def results(
-        self, prompts: list[Prompt], samples: int, guidance: float | None = None, seed: int = 0, chunk: int = 0
-    ) -> Iterator[Tensor]:
-        """B * samples pictures (3, H, W), or rows of the gallery, that keep the values of all the prompts.
-
-        They come `chunk` at a time, or else all at once.
-        """
-        if self.frozen.retrieves and not (self.gallery and len(prompts) == 1):
-            raise UserError("Preset `retrieval` shows real photos: give it one query, and a --gallery to find them in.")
-        conditions = [self.conditions(x.tokens, x.features, samples) for x in prompts]  # the directions, then Eq. 1-2
-        noise = self.noise(len(conditions[0]), seed)
-        for some in torch.arange(len(noise)).split(chunk or len(noise)):
-            latents = self.flow(torch.cat([x[some] for x in conditions]), noise[some], guidance)
-            yield self.gallery.find(self, prompts[0], latents) if self.gallery else self.frozen.decode(latents)
-
-    @torch.no_grad()
-    def conditions(self, tokens: Tensor, features: Tensor, samples: int) -> Tensor:
-        """Eq. 2 for B sets and their B queries, each repeated for its samples (B * samples, D)."""
-        with self.frozen.compute.autocast(self.config.width):
-            conditions = self.model.eval().instantiate(tokens, features.to(self.frozen.device)[:, None])
-        return conditions[:, 0].repeat_interleave(samples, dim=0)
-
-    def noise(self, count: int, seed: int) -> Tensor:
-        shape = count, *self.config.latent_shape
-        return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(self.frozen.device)
-
-    @torch.no_grad()
-    def flow(self, conditions: Tensor, noise: Tensor, guidance: float | None) -> Tensor:
-        config, generator = self.config, self.model.eval().generator
-        guidance = config.guidance if guidance is None else guidance
-        last_time = CLAMP_TIME if config.predict_target and not config.sample_past_clamp else 1  # or noise would stay
-        departures = config.keep_brightness, last_time, config.two_step, config.guide_until
-
-        def velocity(x: Tensor, t: Tensor, condition: Tensor) -> Tensor:
-            bar.update()
-            return generator(x, t, condition)
-
-        with self.frozen.compute.autocast(config.width), progress(None, "sampling", total=config.flow_steps) as bar:
-            x = flow_sample(velocity, noise, conditions, config.flow_steps, guidance, *departures)
-        if not x.isfinite().all():
-            raise UserError(f"The samples are not finite at guidance {guidance:g}: lower it.")
-        return x
-
-    def stream(
-        self, prompts: list[Prompt], samples: int, guidance: float | None = None, seed: int = 0
-    ) -> Iterator[Image.Image]:
-        """The results as PIL images. A large model on a CPU draws one at a time, and gives each as it is done."""
-        room = 8e9 if self.frozen.device.type == "cuda" else 2e8
-        chunk = 0 if self.gallery else math.ceil(room / sum(p.numel() for p in self.model.parameters()))
-        for results in self.results(prompts, samples, guidance, seed, chunk) if samples else ():
-            yield from self.gallery.pictures(results.tolist()) if self.gallery else to_pil(results)
-
-    # What users call.
-
-    def generate(
-        self, context: Any, query: Any, samples: int = 8, guidance: float | None = None, seed: int = 0
-    ) -> list[Image.Image]:
-        """From a context and a query; or from a list of each, to keep the colour of one and the shape of another."""
-        request = from_flags(Request, {"samples": samples, "guidance": guidance, "seed": seed})
-        prompts = [self.prompt(*pair) for pair in paired(context, query)]
-        return list(self.stream(prompts, request.samples, request.guidance, request.seed))
-
-    def directions(self, context: Context) -> np.ndarray:
-        """The unit vectors that span the context's concept (K, D)."""
-        return self.span(self.tokens(context))[0].cpu().numpy()
-
-    def concept(self, context: Context | Prompt) -> Naming | None:
-        """The training concepts, by how near the context is to each; if the checkpoint has recorded them."""
-        if not self.known:
-            return None
-        return name_set(self.known, self.span(context.tokens if isinstance(context, Prompt) else self.tokens(context)))
-
-    def coordinates(self, context: Context, pictures: Picture | Sequence[Picture]) -> np.ndarray:
-        """Where each picture lies in the space of the context's concept (pictures, K). A folder's come by name."""
-        return self.locate(self.span(self.tokens(context)), self.features(pictures_in(pictures)))[0].numpy()
-
-    def rank(self, context: Context, query: Picture, folder: Context) -> list[tuple[Any, float]]:
-        """A folder's photos, or those of a list, nearest to the query first. A score is minus that distance."""
-        from nanovicis.extras.ranking import rank
-
-        return rank(self, self.prompt(context, query), folder)
-
-    def grid(self, rows: Sequence[tuple[str, Sequence[Picture], Picture, Sequence[Picture]]]) -> Image.Image:
-        """A labelled sheet, from a (title, context, query, results) for each row."""
-        if self.gallery:
-            return self.gallery.grid(rows, "retrieval: nearest real photos")
-        return grid(rows, "samples", self.config.image_size)
-
-    # Their parts.
-
-    def folder(self, folder: str | Path) -> Images:
-        return Images(list_images(Path(folder).expanduser()), self.frozen, self.cache)
-
-    def tokens(self, context: Context) -> Tensor:
-        return self.frozen.context_tokens(self.frozen.encoder.read(examples(context))[None])
-
-    def features(self, pictures: Sequence[Picture]) -> Tensor:
-        parts = (pictures[start : start + BATCH] for start in range(0, len(pictures), BATCH))
-        return torch.cat([self.frozen.features(self.frozen.encoder.read(part)) for part in parts])
-
-    @torch.no_grad()
-    def span(self, tokens: Tensor) -> Tensor:
-        """The directions (B, K, D) of B sets."""
-        with self.frozen.compute.autocast(self.config.width):
-            return self.model.eval().directions(tokens)
-
-    @torch.no_grad()
-    def locate(self, directions: Tensor, features: Tensor) -> Tensor:
-        """Eq. 1 for each of B sets and all of many features (B, features, K)."""
-        return (self.model.query_map(features.to(self.frozen.device)) @ directions.mT).cpu()
+        sampler = copy(self)
+        sampler.decoder = Gallery(images, self, self.config.pull if isinstance(self.model, VICIS) else 0)
+        return sampler
 
 
-def paired(context: Any, query: Any) -> list[tuple[list[Picture], Picture]]:
-    """Each set's pictures, with its query."""
+Pair = tuple[list[Picture], Picture]  # a set and its query
+
+
+def paired(context: Any, query: Any) -> list[Pair]:
     contexts, queries = (context, query) if isinstance(query, list | tuple) else ([context], [query])
     if isinstance(contexts, Picture) or len(contexts) != len(queries) or not queries:
         raise UserError("Each set needs its own query: give as many of --context as of --query.")
     return list(zip(map(examples, contexts), queries, strict=True))
+
+
+def open_pairs(pairs: list[Pair]) -> list[Pair]:
+    return [(list(map(open_image, context)), open_image(query)) for context, query in pairs]
+
+
+def inputs_of(pairs: list[Pair]) -> list[Picture]:
+    return [picture for context, query in pairs for picture in [*context, query]]
 
 
 def main() -> None:
@@ -255,11 +262,9 @@ def main() -> None:
         return serve(Sampler.of(load_checkpoint(request.ckpt), request), request)
 
     # Bad files are refused before a large model loads.
-    pairs = paired(request.context, request.query)
-    inputs = [Path(str(path)) for context, query in pairs for path in [*context, query]]
-    for path in inputs:
-        open_image(path)
-    folder = SampleFolder(request.out, 0 if request.rank else request.samples, inputs, request.gallery)
+    files = paired(request.context, request.query)
+    pairs, paths = open_pairs(files), [Path(str(path)) for path in inputs_of(files)]
+    folder = SampleFolder(request.out, 0 if request.rank else request.samples, paths, request.gallery)
 
     sampler = Sampler.of(load_checkpoint(request.ckpt), request).with_gallery(request.gallery)
     prompts = [sampler.prompt(*pair) for pair in pairs]
@@ -271,9 +276,10 @@ def main() -> None:
     if request.rank:
         from nanovicis.extras.ranking import write_ranking
 
-        return write_ranking(sampler, prompts, pairs[0], request, folder.sheet)
+        return write_ranking(sampler, prompts, *pairs[0], sampler.folder(request.rank), request.samples, folder.sheet)
+    latents = sampler.latents(prompts, request.samples, request.guidance, request.seed)
     try:
-        for picture in sampler.stream(prompts, request.samples, request.guidance, request.seed):
+        for picture in sampler.decoder.pictures(latents, prompts, inputs_of(pairs)):
             folder.add(picture)
     finally:  # Ctrl-C keeps those that are finished
         if folder.pictures:

@@ -18,10 +18,11 @@ from torch import nn
 
 from data import AttributeEpisodes, Batches, TreeEpisodes
 from eval import episode_scores, photo_scores
-from model import VICIS, Block, contrastive_loss, flow_loss, flow_sample, project
+from model import VICIS, Block, contrastive_loss, flow_loss, flow_sample, guided, project
 from nanovicis.datasets.attributes import Attributes
 from nanovicis.datasets.concept_tree import Tree, tasks
 from nanovicis.evaluation.report import mean_scores, verdict, with_intervals
+from nanovicis.fields import adams_bashforth, guided_keeping_brightness
 from nanovicis.hardware import Compute
 from nanovicis.muon import Muon, orthogonalise
 from nanovicis.presets import PRESETS, Config
@@ -142,25 +143,22 @@ def test_the_sampler_recovers_a_gaussian_from_its_exact_velocity(guidance):
         t = t[:, None]
         return mean + (0.25 * t - (1 - t)) / (0.25 * t**2 + (1 - t) ** 2) * (x - t * mean)
 
-    x = flow_sample(velocity, torch.randn(20_000, 1), torch.full((20_000, 1), 2.0), 200, guidance)
+    x = flow_sample(guided(velocity, [torch.full((20_000, 1), 2.0)], guidance), torch.randn(20_000, 1), 200)
     assert x.mean() == pytest.approx(2 * guidance, abs=0.02)
     assert x.std() == pytest.approx(0.5, abs=0.02)
 
 
 def test_two_steps_are_nearer_the_true_path_than_twice_as_many_of_eulers():
-    def error(steps, two_step):  # dx/dt = x leads from 1 to e
-        x = flow_sample(lambda x, *_: x, torch.ones(1, 1), torch.ones(1, 1), steps, 1, two_step=two_step)
-        return abs(x.item() - math.e)
+    def error(steps, rule):  # dx/dt = x leads from 1 to e
+        return abs(flow_sample(rule(lambda x, t: x), torch.ones(1), steps).item() - math.e)
 
-    assert error(8, True) < error(16, False) < error(8, False)
+    assert error(8, adams_bashforth) < error(16, lambda field: field) < error(8, lambda field: field)
 
 
 def test_the_guidance_terms_of_two_queries_add_up():
-    conditions = torch.tensor(
-        [[1.0, 0], [2, 0], [0, 10], [0, 20]]
-    )  # the first query's for two samples, then the second's
-    x = flow_sample(lambda _, __, condition: condition + 0.5, torch.zeros(2, 2), conditions, 1, 3)
-    assert x.tolist() == [[3.5, 30.5], [6.5, 60.5]]
+    conditions = [torch.tensor([[1.0, 0], [2, 0]]), torch.tensor([[0.0, 10], [0, 20]])]  # each for two samples
+    field = guided(lambda _, __, condition: condition + 0.5, conditions, 3)
+    assert field(torch.zeros(2, 2), 0).tolist() == [[3.5, 30.5], [6.5, 60.5]]
 
 
 def test_a_centred_set_learner_ignores_the_order_and_what_the_whole_set_shares():
@@ -185,7 +183,7 @@ def test_guidance_that_keeps_the_brightness_changes_only_the_pattern():
     def velocity(x, t, condition):  # towards a dark grey picture, or with the condition a middle grey one
         return torch.where(condition.view(-1, 1, 1, 1) > 0, 0, torch.tensor([-0.6, -0.4])) - x
 
-    x = flow_sample(velocity, torch.randn(1, 1, 1, 2), torch.ones(1, 1), 1, 3, keep_brightness=True)
+    x = flow_sample(guided_keeping_brightness(velocity, [torch.ones(1, 1)], 3), torch.randn(1, 1, 1, 2), 1)
     assert x.flatten().tolist() == pytest.approx([0.2, -0.2], abs=1e-6)
 
 
@@ -194,7 +192,7 @@ def test_a_generator_that_predicts_the_target_arrives_there(steps):
     model = VICIS(SMALL)
     model.generator.out.bias.data.fill_(0.25)  # its weights are zero, so it always predicts this
     frozen = SimpleNamespace(config=replace(SMALL, flow_steps=steps), compute=CPU)
-    x = Sampler(model, frozen, None).flow(torch.randn(2, SMALL.direction_dim), torch.randn(2, *SMALL.latent_shape), 3)
+    x = Sampler(model, frozen, None).flow([torch.randn(2, SMALL.direction_dim)], torch.randn(2, *SMALL.latent_shape), 3)
     torch.testing.assert_close(x, torch.full_like(x, 0.25))
 
 

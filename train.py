@@ -5,15 +5,15 @@ python train.py --dataset photos --data my_photos
 torchrun --nproc_per_node=8 train.py --dataset imagenet
 
 From Python, `train(dataset="toy", steps=300)` takes the same flags and returns a Sampler.
-Read `train_step` first, then `prepare` for the stages before the model, and "The loop" in `run_training`.
+`run_training` is the whole run: data, model, loop, finish. What it calls follows, beginning with `train_step`.
 """
 
 import random
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
-from copy import deepcopy
 from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,34 +34,35 @@ from nanovicis.datasets.attributes import as_children
 from nanovicis.datasets.concept_tree import Tree
 from nanovicis.datasets.feature_cache import Cache, Images
 from nanovicis.datasets.images import save_picture
+from nanovicis.datasets.listing import Files
 from nanovicis.datasets.sources import Source, open_source
-from nanovicis.distributed import RANK, WORLD_SIZE, all_gather, on_rank0, prefetch, print0, progress
-from nanovicis.evaluation.report import Report, publish
-from nanovicis.files import UserError, atomic_write, write_json
+from nanovicis.decoder import Prompt
+from nanovicis.distributed import RANK, WORLD_SIZE, all_gather, init_process_group, on_rank0, prefetch, print0, progress
+from nanovicis.evaluation.report import Report, print_and_save
+from nanovicis.files import UserError, atomic_write
 from nanovicis.fitting import fit_autoencoder, fit_statistics
-from nanovicis.hardware import Compute, limit_threads, pick_compute, should_compile, wrap_blocks
+from nanovicis.hardware import Compute, limit_threads, pick_device, should_compile, wrap_blocks
 from nanovicis.muon import Muon
-from nanovicis.naming import known_concepts
+from nanovicis.naming import concept_prototypes
 from nanovicis.networks.frozen import Frozen
 from nanovicis.presets import FOR_GUESSES, FOR_TABLES, PRESETS, RELEASED, Config, suitable_steps
 from nanovicis.run import (
-    Chores,
+    PeriodicTasks,
     Run,
-    attempt,
-    beginning,
-    clear_outputs,
     frozen_networks,
-    insist,
     open_run,
-    refuse_a_full_disk,
+    provenance,
+    ready_folder,
     refuse_divergence,
     resume,
+    save_with_retry,
     settings,
     stop_signals,
     training_compute,
+    warn_on_error,
 )
 from nanovicis.training_log import Log
-from sample import Prompt, Sampler
+from sample import Sampler
 from toy.judge import STEPS_FACTOR, check_autoencoder
 
 DEFAULT_PRESETS = {"toy": "toy", "animals": "animals", "imagenet": "L"}  # by dataset; any other's is `retrieval`
@@ -82,7 +83,109 @@ class Parts:
     evaluate: Callable[..., Report] = evaluate
 
 
-# A step. Under torchrun each of WORLD_SIZE processes, a rank, takes a part of the batch.
+# The run. Under torchrun each of WORLD_SIZE processes, a rank, goes through all of it, with a part of each batch.
+
+
+def train(*, parts: Parts | None = None, **flags: Any) -> Sampler:
+    """It takes the flags of the command line, with _ for -."""
+    if unknown := set(flags) - {one.name for one in (*fields(Source), *fields(Run), *fields(Config))}:
+        raise TypeError(f"train() has no flag {min(unknown)}")
+    run, parts = from_flags(Run, flags), parts or Parts()
+    init_process_group(pick_device(run))  # from here on the ranks can talk
+    with open_run(run, flags.get("dataset", ""), parts.model.__name__) as (run, start):
+        return run_training(run, start, flags, parts)
+
+
+def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Parts) -> Sampler:
+    """`start` is the checkpoint to resume or to fine-tune, if there is one."""
+    # The data.
+    preset, dataset, images = prepare(run, start, flags, parts)
+    frozen, config, device = images.frozen, images.frozen.config, images.frozen.device
+    batches, held_out = make_batches(dataset, images, parts)
+
+    # The model.
+    torch.manual_seed(config.seed)
+    model = make_model(parts.model, config, start).to(device)
+    compiles = should_compile(run.compile, config.width, device)
+    wrap_blocks([*model.modules(), *frozen.encoder.modules()], compiles, config.recompute)
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if WORLD_SIZE > 1 else model
+    optimizers = make_optimizers(model, config, frozen.compute)
+    sampler = Sampler(model, frozen, images.cache)
+    sampler = sampler.with_gallery_images((held_out or batches).images)  # only preset `retrieval` needs one
+    validate = validator(sampler, held_out) if held_out else lambda: {}
+    draw = partial(preview, sampler, batches, held_out, run)
+
+    # What is saved. A resume restores whatever is in `state`.
+    state = {"model": model, **optimizers}
+    losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros(config.steps, device=device))  # of each step, by name
+    done = resume(start, state, losses, config.steps)
+    steps = range(done, config.steps)
+    about = {"kind": parts.model.__name__, "preset": preset, **dataset.source.state_dict()}
+    began = provenance(run, start, None if dataset.is_toy else dataset.train, dataset.files)
+    summary = about | {"precision": frozen.compute.precision, "settings": asdict(config)}
+    on_rank0(lambda: ready_folder(run.out, model, done, bool(steps), summary))
+    log = Log(run.out / "log.csv", start.training.log if start and start.training else [], model, frozen)
+    if start:
+        sampler.concept_prototypes = {} if steps else start.concepts  # more steps would outdate them
+        start.release()
+
+    def save() -> None:
+        checkpoint = about | {
+            "format": FORMAT,
+            "config": asdict(config),
+            "weights": sampler.model.state_dict(),  # those that sample; shared with `state`, they are stored once
+            "frozen": frozen.state_dict(),
+            "tree": dataset.concepts.children if isinstance(dataset.concepts, Tree) else as_children(dataset.concepts),
+            "concepts": sampler.concept_prototypes,
+            "seen": dataset.seen.state_dict(),  # so that no photo that it has learned from is ever scored
+        }
+        training = {  # only a resume needs this, and export.py drops it
+            "state": {name: part.state_dict() for name, part in state.items()},
+            "losses": {name: history[:done].clone() for name, history in losses.items()},
+            "log": log.rows,
+        }
+        with atomic_write(run.out / "ckpt.pt") as file:
+            torch.save(checkpoint | {"training": training | began}, file)
+
+    # The loop.
+    if dataset.is_toy and config.autoencoder == "toy":
+        warn_on_error(lambda: print0(check_autoencoder(frozen, run.out / "restored.png")), "restored.png")
+    print0(f"Training {sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters for {len(steps)} steps.")
+    workers = (4 if device.type == "cuda" else 0) if run.workers is None else run.workers
+    loader = log.timed(prefetch(batches.__getitem__, steps, workers, ahead=workers))
+    threads = limit_threads(config.step_threads)
+    with stop_signals() as stop, progress(steps, "training", initial=done, total=config.steps) as bar:
+        tasks = PeriodicTasks(config.steps, run.save_every, stop)
+        for step, batch in zip(bar, loader, strict=True):
+            for name, loss in train_step(ddp, frozen, optimizers, batch, step).items():
+                losses[name][step] = loss  # it stays on the device, so the next step need not wait for it
+            done = step + 1
+            if due := tasks.due(done):
+                refuse_divergence([*losses.values(), *model.parameters()], done)
+            if "log" in due:
+                line = log.add(done, losses, lr=optimizers["adam"].param_groups[0]["lr"], **validate())
+                bar.set_postfix_str(line, refresh=False)
+            if "stop" in due:
+                save_with_retry(save)
+                print0(f"Stopped and saved {run.out / 'ckpt.pt'} at step {done}: add --resume to go on.")
+                raise KeyboardInterrupt
+            if "save" in due:
+                tasks.do("save", save)
+            if "preview" in due:
+                tasks.do("preview", draw)
+
+        # The finish: name the concepts, save, draw, and score.
+        if name_concepts(sampler, batches, held_out) or steps:
+            save_with_retry(save)
+            print0(f"Saved {run.out / 'ckpt.pt'}.")
+    torch.set_num_threads(threads)
+    tasks.do("preview", draw)
+    if config.final_score and held_out:
+        final_score(sampler, dataset, preset, parts, run.out)
+    return sampler
+
+
+# A step.
 
 
 def make_optimizers(model: nn.Module, config: Config, compute: Compute) -> dict[str, Any]:
@@ -139,81 +242,12 @@ def train_step(ddp: Any, frozen: Frozen, optimizers: dict[str, Any], batch: Batc
     return totals
 
 
-# Between the steps: the model on held-out images.
+# Before the loop: from flags to batches.
 
 
-def validator(sampler: Sampler, held_out: Batches) -> Callable[[], dict[str, float]]:
-    """Each check has the same ten batches. `set_gain` is the share by which their loss rises under the sets of other
-    concepts. It is taken near the noise, where the noisy target does not yet give its own class away."""
-    model, frozen = sampler.model, sampler.frozen
-    config = validation_config(held_out.config)
-    source = replace(held_out, config=config)
-    batches = [source[step] for step in range(10)]
-    noisy = [x | {"t": torch.full_like(x["t"], NEAR_THE_NOISE), "keep": torch.ones_like(x["keep"])} for x in batches]
-    others = [source.wrong_contexts(step) for step in range(10)]
-    swapped = [batch | {"context": x} for batch, x in zip(noisy, others, strict=True) if x is not None]
-    has_wrong_contexts = all(all_gather(len(swapped) == len(batches)))
-
-    def flow_loss(batch: Batch) -> float:
-        parts = micro_batches(batch, config, frozen.device)
-        return float(sum(share * losses_of(model, frozen, part)["loss"] for share, part in parts))
-
-    def flow_losses(batches: list[Batch]) -> np.ndarray:
-        return np.sum(all_gather(list(map(flow_loss, batches))), axis=0)  # each rank has a part of each batch
-
-    @torch.no_grad()
-    def validate() -> dict[str, float]:
-        model.eval()
-        figures = {"held_out_loss": flow_losses(batches).mean()}
-        if has_wrong_contexts:
-            gains = flow_losses(swapped) / flow_losses(noisy) - 1
-            figures["set_gain"] = gains.mean()
-            figures["set_gain_ci"] = 2.26 * gains.std(ddof=1) / 10**0.5  # half a 95% interval, by Student's t
-        if isinstance(model, VICIS):
-            directions = sampler.span(frozen.context_tokens(batches[0]["context"][:4]))
-            figures["directions"] = float(distinct_directions(directions).mean())
-        return figures
-
-    return validate
-
-
-def validation_config(config: Config) -> Config:
-    """Many sets of few pairs, since sets differ most. For `L`, a check is 160 sets and 2% of the arithmetic."""
-    sets = max(6, config.sets // 5, WORLD_SIZE)
-    return replace(config, seed=0, sets=sets, pairs=min(config.pairs, 10), feature_noise=0, outliers=0)
-
-
-def distinct_directions(directions: Tensor) -> Tensor:
-    """How many of each set's unit directions (B, K, D) are in effect distinct: K if orthogonal, 1 if all alike."""
-    return directions.shape[1] ** 2 / (directions @ directions.mT).square().sum((1, 2))
-
-
-def preview(sampler: Sampler, batches: Batches, samples: int, caveat: str, out: Path) -> None:
-    """The same few episodes each time, as context | query | samples."""
-    images, rows = batches.images, []
-    for seed, (title, context, query) in enumerate(batches.episodes.showcase(random.Random(0), 4)):
-        prompt = Prompt(images.tokens([context]), images.features([query]), [[*context, query]])
-        results = list(sampler.stream([prompt], samples, seed=seed))
-        rows.append((title + caveat, [images.files[row] for row in context], images.files[query], results))
-    save_picture(sampler.grid(rows), out / "samples.png", "run")
-
-
-# The run.
-
-
-def train(*, parts: Parts | None = None, **flags: Any) -> Sampler:
-    """It takes the flags of the command line, with _ for -."""
-    if unknown := set(flags) - {one.name for one in (*fields(Source), *fields(Run), *fields(Config))}:
-        raise TypeError(f"train() has no flag {min(unknown)}")
-    run, parts = from_flags(Run, flags), parts or Parts()
-    pick_compute(run)  # under torchrun, this calls init_process_group: from here on the ranks can talk
-    with open_run(run, flags.get("dataset", ""), parts.model.__name__) as (run, start):
-        return run_training(run, start, flags, parts)
-
-
-def prepare(run: Run, start: Checkpoint, flags: dict[str, Any], parts: Parts) -> tuple[str, Dataset, Images]:
-    """All that comes before the model. It gives the preset, the split dataset, and its images with their networks."""
-    resumed, cache = start.get("training", {}), Cache(run.cache)
+def prepare(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Parts) -> tuple[str, Dataset, Images]:
+    """It gives the preset, the split dataset, and its images with their frozen networks."""
+    resumed, cache = start.training if start else None, Cache(run.cache)
 
     # List the data. A hopeless run is refused here, before anything slow.
     source, past = open_source(from_flags(Source, flags), start, cache, "resume" if resumed else "fine-tune")
@@ -223,9 +257,9 @@ def prepare(run: Run, start: Checkpoint, flags: dict[str, Any], parts: Parts) ->
         from nanovicis.extras import labels
 
         needs_labels = labels.lacks_concepts(dataset)
-    preset = run.model or start.get("preset") or DEFAULT_PRESETS.get(source.dataset, "retrieval")
+    preset = run.model or (start.preset if start else DEFAULT_PRESETS.get(source.dataset, "retrieval"))
     config = settings(flags, preset, defaults(preset, source.dataset, needs_labels), start)
-    compute = training_compute(run, preset, config, resumed.get("precision", "auto"))
+    compute = training_compute(run, preset, config, resumed)
     usable = dataset if resumed or needs_labels else trainable(dataset, config.hold_out)
     config = replace(config, steps=config.steps or suitable_steps(len(usable.train.rows())))
     if isinstance(usable.concepts, Tree) and not (resumed or needs_labels):
@@ -258,119 +292,104 @@ def defaults(preset: str, dataset: str, needs_labels: bool = False) -> Config:
     return replace(config, steps=round(factor * config.steps), fit_steps=round(factor * config.fit_steps))
 
 
-def run_training(run: Run, start: Checkpoint, flags: dict[str, Any], parts: Parts) -> Sampler:
-    """`start` is the checkpoint to resume or to fine-tune, or else empty."""
-    preset, dataset, images = prepare(run, start, flags, parts)
-    frozen, config, device = images.frozen, images.frozen.config, images.frozen.device
+def make_batches(dataset: Dataset, images: Images, parts: Parts) -> tuple[Batches, Batches | None]:
+    """For training; and for validation, if the held-out images can make episodes."""
+    config = images.frozen.config
 
-    # The batches.
-    def batches_of(files: Any) -> Batches:
+    def batches_of(files: Files) -> Batches:
         return parts.batches(config, parts.episodes(dataset, files, config.hold_out), images.only(files))
 
-    batches, held_out = batches_of(dataset.train), None
+    batches = batches_of(dataset.train)
     print0(f"{len(batches.images.rows)} images train and {len(dataset.held_out.rows())} are held out.")
     try:
-        held_out = batches_of(dataset.held_out) if dataset.held_out.classes else None
+        return batches, batches_of(dataset.held_out) if dataset.held_out.classes else None
     except UserError as error:
         print0(f"This run has no validation set. {error}")
+        return batches, None
 
-    # The model.
-    torch.manual_seed(config.seed)
-    model = make_model(parts.model, config, start).to(device)
-    compiles = should_compile(run.compile, config.width, device)
-    wrap_blocks([*model.modules(), *frozen.encoder.modules()], compiles, config.recompute)
-    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if WORLD_SIZE > 1 else model
-    optimizers = make_optimizers(model, config, frozen.compute)
-    sampler = Sampler(model, frozen, images.cache)
-    sampler = sampler.finding_in((held_out or batches).images)  # retrieval shows real photos
-    validate = validator(sampler, held_out) if held_out else lambda: {}
 
-    # All that changes as it trains. Whatever is in `state` is saved, and restored by a resume.
-    state = {"model": model, **optimizers}
-    losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros(config.steps, device=device))  # of each step, by name
-    resumed = start.get("training", {})
-    done = resume(start, state, losses, config.steps) if resumed else 0
-    steps = range(done, config.steps)
-    sampler.known = {} if steps else deepcopy(start.get("concepts", {}))
-    on_rank0(lambda: refuse_a_full_disk(run.out, model))
-    on_rank0(lambda: clear_outputs(run.out, done, trains_on=bool(steps)))
-    log = Log(run.out / "log.csv", resumed.get("log", []), model, frozen)
+# Between the steps: the model on held-out images.
 
-    # What a checkpoint holds.
-    about = {"kind": parts.model.__name__, "preset": preset, **dataset.source.state_dict()}
-    began = beginning(run, resumed, None if dataset.is_toy else dataset.train, dataset.files)
-    del resumed
-    start.clear()  # with it goes the map of the old file, which would hold on to its disk space
 
-    def save() -> None:
-        checkpoint = about | {
-            "format": FORMAT,
-            "config": asdict(config),
-            "weights": sampler.model.state_dict(),  # those that sample; shared with `state`, they are stored once
-            "frozen": frozen.state_dict(),
-            "tree": dataset.concepts.children if isinstance(dataset.concepts, Tree) else as_children(dataset.concepts),
-            "concepts": sampler.known,
-            "seen": dataset.seen.state_dict(),  # so that no photo that it has learned from is ever scored
-        }
-        training = {  # only a resume needs this, and export.py drops it
-            "state": {name: part.state_dict() for name, part in state.items()},
-            "losses": {name: history[:done].clone() for name, history in losses.items()},
-            "log": log.rows,
-        }
-        with atomic_write(run.out / "ckpt.pt") as file:
-            torch.save(checkpoint | {"training": training | began}, file)
+def validator(sampler: Sampler, held_out: Batches) -> Callable[[], dict[str, float]]:
+    """Each check has the same ten batches. `set_gain` is the share by which their loss rises under the sets of other
+    concepts. It is taken near the noise, where the noisy target does not yet give its own class away."""
+    model, frozen = sampler.model, sampler.frozen
+    config = validation_config(held_out.config)
+    source = replace(held_out, config=config)
+    batches = [source[step] for step in range(10)]
+    noisy = [x | {"t": torch.full_like(x["t"], NEAR_THE_NOISE), "keep": torch.ones_like(x["keep"])} for x in batches]
+    others = [source.wrong_contexts(step) for step in range(10)]
+    swapped = [batch | {"context": x} for batch, x in zip(noisy, others, strict=True) if x is not None]
+    has_wrong_contexts = all(all_gather(len(swapped) == len(batches)))
 
-    def draw() -> None:
-        if run.preview:
-            preview(sampler, held_out or batches, run.preview, "" if held_out else " (trained on)", run.out)
+    def flow_loss(batch: Batch) -> float:
+        parts = micro_batches(batch, config, frozen.device)
+        return float(sum(share * losses_of(model, frozen, part)["loss"] for share, part in parts))
 
-    summary = about | {"precision": frozen.compute.precision, "settings": asdict(config)}
-    on_rank0(lambda: write_json(run.out / "config.json", summary, "run"))
-    if dataset.is_toy and config.autoencoder == "toy":
-        attempt(lambda: print0(check_autoencoder(frozen, run.out / "restored.png")), "restored.png")
-    print0(f"Training {sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters for {len(steps)} steps.")
+    def flow_losses(batches: list[Batch]) -> np.ndarray:
+        return np.sum(all_gather(list(map(flow_loss, batches))), axis=0)  # each rank has a part of each batch
 
-    # The loop.
-    workers = (4 if device.type == "cuda" else 0) if run.workers is None else run.workers
-    loader = log.timed(prefetch(batches.__getitem__, steps, workers, ahead=workers))
-    threads = limit_threads(config.step_threads)
-    with stop_signals() as stop, progress(steps, "training", initial=done, total=config.steps) as bar:
-        chores = Chores(config.steps, run.save_every, stop)
-        for step, batch in zip(bar, loader, strict=True):
-            for name, loss in train_step(ddp, frozen, optimizers, batch, step).items():
-                losses[name][step] = loss  # it stays on the device, so the next step need not wait for it
-            done = step + 1
-            if due := chores.due(done):
-                refuse_divergence([*losses.values(), *model.parameters()], done)
-            if "log" in due:
-                gist = log.add(done, losses, lr=optimizers["adam"].param_groups[0]["lr"], **validate())
-                bar.set_postfix_str(gist, refresh=False)
-            if "stop" in due:
-                insist(save)
-                print0(f"Stopped and saved {run.out / 'ckpt.pt'} at step {done}: add --resume to go on.")
-                raise KeyboardInterrupt
-            if "save" in due:
-                chores.do("save", save)
-            if "preview" in due:
-                chores.do("preview", draw)
+    @torch.no_grad()
+    def validate() -> dict[str, float]:
+        model.eval()
+        figures = {"held_out_loss": flow_losses(batches).mean()}
+        if has_wrong_contexts:
+            gains = flow_losses(swapped) / flow_losses(noisy) - 1
+            figures["set_gain"] = gains.mean()
+            figures["set_gain_ci"] = 2.26 * gains.std(ddof=1) / 10**0.5  # half a 95% interval, by Student's t
+        if isinstance(model, VICIS):
+            directions = sampler.directions_from_tokens(frozen.context_tokens(batches[0]["context"][:4]))
+            figures["directions"] = float(distinct_directions(directions).mean())
+        return figures
 
-        # The end: record the concepts by which a set is named, save, draw, and score.
-        must_name = not sampler.known and isinstance(model, VICIS) and hasattr(batches.episodes, "title")
-        if must_name:
-            sampler.known = known_concepts(sampler, batches, held_out)
-        if steps or must_name:
-            insist(save)
-            print0(f"Saved {run.out / 'ckpt.pt'}.")
-    torch.set_num_threads(threads)
-    chores.do("preview", draw)
-    if config.final_score and held_out:
-        usual = defaults(preset, dataset.source.dataset).steps or suitable_steps(len(batches.images.rows))
-        try:
-            report = parts.evaluate(sampler, dataset, Scoring(effort=min(1, config.steps / usual)))
-            publish(report, run.out / "scores.json", briefly=dataset.is_toy)
-        except UserError as error:
-            print0(f"The model is saved, but has no score. {error}")
-    return sampler
+    return validate
+
+
+def validation_config(config: Config) -> Config:
+    """Many sets of few pairs, since sets differ most. For `L`, a check is 160 sets and 2% of the arithmetic."""
+    sets = max(6, config.sets // 5, WORLD_SIZE)
+    return replace(config, seed=0, sets=sets, pairs=min(config.pairs, 10), feature_noise=0, outliers=0)
+
+
+def distinct_directions(directions: Tensor) -> Tensor:
+    """How many of each set's unit directions (B, K, D) are in effect distinct: K if orthogonal, 1 if all alike."""
+    return directions.shape[1] ** 2 / (directions @ directions.mT).square().sum((1, 2))
+
+
+def preview(sampler: Sampler, batches: Batches, held_out: Batches | None, run: Run) -> None:
+    """samples.png: the same few episodes each time, as context | query | samples."""
+    if not run.preview:
+        return
+    source, caveat = (held_out, "") if held_out else (batches, " (trained on)")
+    images, rows = source.images, []
+    for seed, (title, context, query) in enumerate(source.episodes.preview_episodes(random.Random(0), 4)):
+        prompts = [Prompt(images.tokens([context]), images.features([query]))]
+        inputs = [images.files[row] for row in [*context, query]]
+        results = sampler.decoder.pictures(sampler.latents(prompts, run.preview, seed=seed), prompts, inputs)
+        rows.append((title + caveat, inputs[:-1], inputs[-1], list(results)))
+    save_picture(sampler.grid(rows), run.out / "samples.png", "run")
+
+
+# After the loop.
+
+
+def name_concepts(sampler: Sampler, batches: Batches, held_out: Batches | None) -> bool:
+    """Record the prototypes by which sample.py names a user's set. Returns whether there was that to do."""
+    if sampler.concept_prototypes or not (isinstance(sampler.model, VICIS) and hasattr(batches.episodes, "title")):
+        return False
+    sampler.concept_prototypes = concept_prototypes(sampler, batches, held_out)
+    return True
+
+
+def final_score(sampler: Sampler, dataset: Dataset, preset: str, parts: Parts, out: Path) -> None:
+    """As eval.py gives it. A run that is shorter than its preset's gets as much shorter a score."""
+    usual = defaults(preset, dataset.source.dataset).steps or suitable_steps(len(dataset.train.rows()))
+    try:
+        report = parts.evaluate(sampler, dataset, Scoring(episode_fraction=min(1, sampler.config.steps / usual)))
+        print_and_save(report, out / "scores.json", briefly=dataset.is_toy)
+    except UserError as error:
+        print0(f"The model is saved, but has no score. {error}")
 
 
 def training_flags(description: str | None) -> dict[str, Any]:

@@ -26,7 +26,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from model import VICIS, Batch, flow_sample, setting
+from model import VICIS, Batch, flow_sample, guided, setting
 from nanovicis.checkpoint import make_model
 from nanovicis.cli import from_flags, parse_flags, pick, run_script
 from nanovicis.files import refuse_overwriting, write_json
@@ -163,7 +163,7 @@ def time_sampling(model: VICIS, config: Config, compute: Compute, budget: float)
     noise = torch.randn(1, *config.latent_shape, device=compute.device)
     condition = torch.randn(1, config.direction_dim, device=compute.device)
     with compute.autocast(config.width):  # it casts the weights once, as sample.py does
-        _, step = seconds(lambda: flow_sample(model.generator, noise, condition, 1, config.guidance), budget)
+        _, step = seconds(lambda: flow_sample(guided(model.generator, [condition], config.guidance), noise, 1), budget)
     return step * config.flow_steps
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from PIL import Image, ImageDraw, ImageFilter
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -18,6 +19,7 @@ from nanovicis.datasets.concept_tree import Tree, imagenet_classes
 from nanovicis.datasets.folders import walk
 from nanovicis.datasets.images import Picture, open_image
 from nanovicis.extras.hierarchies import place
+from nanovicis.extras.retrieval import Gallery
 from nanovicis.files import UserError
 
 Row = tuple[str, Sequence[Picture], Picture]  # a title, a context and a query
@@ -107,11 +109,12 @@ def main(options: Options) -> None:
     rows = []
     for title, context, query in episodes:
         rows.append((title, context, query, sampler.generate(context, query, seed=options.seed)))
-        if not sampler.gallery:
+        if not isinstance(gallery := sampler.decoder, Gallery):
             continue
-        scorer = sampler.finding_in(study.images, is_varied=False)
-        [found] = scorer.results([scorer.prompt(context, query)], 100, seed=options.seed)
-        counts = Counter(words.get(label, label) for label in study.images.files.labels()[found.numpy()])
+        prompt = sampler.prompt(context, query)
+        latents = torch.cat(list(sampler.latents([prompt], 100, seed=options.seed)))
+        found = gallery.find(latents, prompt, [gallery.copies([*context, query])])
+        counts = Counter(words.get(label, label) for label in study.images.files.labels()[found])
         commonest = ", ".join(f"{name} {n}" for name, n in counts.most_common(6))
         print(f"{title}: 100 retrieved photos of {len(counts)} classes: {commonest}")
     study.finish(None, sampler.grid(rows))

@@ -19,6 +19,7 @@ from experiments.study import Study, StudyOptions, averaged, run
 from model import project, setting
 from nanovicis.datasets.images import sheet, to_pil
 from nanovicis.evaluation.report import Report, entropy, mean
+from nanovicis.extras.retrieval import Gallery
 from nanovicis.files import UserError
 from toy.judge import judge
 from toy.make_shapes import ATTRIBUTES
@@ -61,9 +62,9 @@ def main(options: Options) -> None:
     noises = sampler.noise(STOPS * samples, options.seed).split(samples)
     columns = []
     for stop, condition in enumerate(walk(start, end, STOPS).to(sampler.frozen.device)):
-        latents = sampler.flow(condition.repeat(samples, 1), noises[stop], None)
-        if gallery := sampler.gallery:  # there is no query to pull towards
-            columns.append(gallery.pictures(gallery.choose(gallery.by_latent.similarities(latents, [[]] * samples))))
+        latents = sampler.flow([condition.repeat(samples, 1)], noises[stop], None)
+        if isinstance(gallery := sampler.decoder, Gallery):  # there is no query to pull towards
+            columns.append(gallery.photos(gallery.varied(gallery.by_latent.similarities(latents, [[]] * samples))))
         else:
             columns.append(to_pil(sampler.frozen.decode(latents[:6])))
         if study.is_toy:
@@ -75,7 +76,7 @@ def main(options: Options) -> None:
             report.rows[f"stop {stop}"] = {"clean": len(moved), f"mean_{concept}": mean(moved), "entropy": rest}
             is_between = [value >= 0 and str(ATTRIBUTES[concept][value]) not in ends for value in values]
             report.rows[f"stop {stop}"] |= averaged("neither_end", 100 * np.array(is_between))
-    heading = f"{report.title}; retrieval: nearest real photos" if sampler.gallery else report.title
+    heading = f"{report.title}; retrieval: nearest real photos" if sampler.frozen.retrieves else report.title
     study.finish(report, sheet([heading], [("", [row]) for row in zip(*columns, strict=True)]))
 
 

@@ -27,7 +27,7 @@ from data import Dataset, Episode
 from experiments.study import run, save_figure
 from model import setting
 from nanovicis.datasets.listing import Files
-from nanovicis.evaluation.report import Report, Scores, publish
+from nanovicis.evaluation.report import Report, Scores, print_and_save
 from nanovicis.hardware import Hardware
 from nanovicis.presets import PRESETS
 from train import Parts, train
@@ -119,7 +119,7 @@ def main(options: Ladder) -> None:
         scores = list(map(scores_of, folders[name]))
         rows[name] = {key: statistics.fmean(some[key] for some in scores) for key in scores[0]}
     title = f"The animals after {options.steps} steps: the mean over seeds {', '.join(map(str, options.seeds))}"
-    publish(Report(title, rows), options.out / "ladder.json")
+    print_and_save(Report(title, rows), options.out / "ladder.json")
     save_figure(plot({name: folders[name][0] for name in long_runs}), options.out / "set_gain.png")
 
 

@@ -15,15 +15,24 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from eval import Scoring, TreeBenchmark, Trial, collect, held_out_images, make_judge, open_model, photo_scores
+from eval import (
+    Scoring,
+    TreeBenchmark,
+    Trial,
+    collect,
+    held_out_images,
+    make_judge,
+    open_model,
+    photo_scores,
+    prompt_of,
+)
 from experiments.study import run, subcommand
 from model import setting
 from nanovicis.datasets.concept_tree import Tree
 from nanovicis.datasets.images import SUFFIXES, open_image, read_images, save_picture, to_pil
 from nanovicis.distributed import progress
-from nanovicis.evaluation.report import Report, publish, tree_rows
+from nanovicis.evaluation.report import Report, print_and_save, tree_rows
 from nanovicis.files import UserError, file_errors, refuse_overwriting, write_output
-from sample import Prompt
 
 
 @dataclass(frozen=True)
@@ -62,10 +71,8 @@ def main(step: str, options: Options) -> None:
 
     def generate(some: list[Trial]) -> list[list[str]]:
         """With the chunks, the noise and the guidance of eval.py. It labels nothing."""
-        tokens = benchmark.context.tokens([trial.context for trial in some])
-        features = benchmark.queries.features([trial.query for trial in some])
         guidance = sampler.config.eval_guidance if options.guidance is None else options.guidance
-        [pictures] = sampler.results([Prompt(tokens, features)], 1, guidance, some[0].seed)
+        pictures = sampler.draw(prompt_of(benchmark, some), 1, guidance, some[0].seed)
         for trial, picture in zip(some, to_pil(pictures), strict=True):
             save_picture(picture, outputs / f"{ids[trial.seed]}.png")
         return [[""]] * len(some)
@@ -88,7 +95,7 @@ def main(step: str, options: Options) -> None:
         missing = len(set(ids.values()) - set(written))
         notes = [f"{missing} of {len(trials)} outputs are missing and count as wrong.", *dataset.seen.doubts()]
         title = f"{benchmark.title}, sets of {options.set_size}; judge: {judge.name}"
-        publish(Report(title, rows, notes), options.json)
+        print_and_save(Report(title, rows, notes), options.json)
 
 
 if __name__ == "__main__":

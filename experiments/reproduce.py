@@ -156,7 +156,7 @@ class Page:
 
     def section(self, title: str, text: str) -> None:
         self.lines += ["", *self.pictures, f"## {title}", "", text, ""]
-        self.lines += ["| Paper | Claim | There | Ours | Control | Here |", "|---|---|---|---|---|---|"]
+        self.lines += ["| Paper | Claim | Paper's figure | Ours | Control | Verdict |", "|---|---|---|---|---|---|"]
         self.pictures = []
 
     def add(self, *cells: object) -> None:

@@ -25,7 +25,7 @@ from nanovicis.datasets.folders import list_classes
 from nanovicis.datasets.images import Picture, save_picture
 from nanovicis.datasets.listing import Files
 from nanovicis.datasets.sources import Source
-from nanovicis.evaluation.report import Report, Scores, publish
+from nanovicis.evaluation.report import Report, Scores, print_and_save
 from nanovicis.files import UserError, refuse_overwriting, write_output
 from sample import Inference, Sampler
 
@@ -76,7 +76,7 @@ class Study:
 
         self.sampler, self.dataset = open_model(vars(options))
         self.images = held_out_images(self.sampler, self.dataset)
-        self.sampler = self.sampler.finding_in(self.images)
+        self.sampler = self.sampler.with_gallery_images(self.images)
         self.is_toy = self.dataset.is_toy
         self.values: dict[str, dict[str, list[int]]] = {}
         self.episodes: Any = self.dataset.episodes(self.images.files)
@@ -116,7 +116,7 @@ class Study:
 
     def directions(self, context: list[int]) -> Tensor:
         """What the set learner makes of these rows (K, D)."""
-        return self.sampler.span(self.images.tokens([context]))[0].cpu()
+        return self.sampler.directions_from_tokens(self.images.tokens([context]))[0].cpu()
 
     def embed(self, rows: Any) -> Tensor:
         """Their features after the learned query map (..., D)."""
@@ -124,7 +124,7 @@ class Study:
 
     def finish(self, report: Report | None, sheet: Image.Image | None = None) -> None:
         if report and report.rows:
-            publish(report, self.out.with_suffix(".json"))
+            print_and_save(report, self.out.with_suffix(".json"))
         if sheet:
             save_picture(sheet, self.out)
         print(f"Wrote {self.out}")

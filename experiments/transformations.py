@@ -31,11 +31,12 @@ from nanovicis.datasets.feature_cache import file_digest
 from nanovicis.datasets.folders import walk
 from nanovicis.datasets.images import Picture, open_image
 from nanovicis.datasets.listing import Entry, Files
-from nanovicis.datasets.sources import Past, Source
+from nanovicis.datasets.sources import CheckpointData, Source
+from nanovicis.decoder import Prompt
 from nanovicis.evaluation.report import Report
 from nanovicis.files import UserError, file_errors
 from nanovicis.presets import Config
-from sample import Prompt, Sampler
+from sample import Sampler
 from toy.judge import HELD_OUT, judge
 from toy.make_shapes import ATTRIBUTES, LABELS, values_of
 from train import MEMORY_ADVICE, Parts, train, training_flags
@@ -91,7 +92,7 @@ class Edits:
     def draw(self, rng: random.Random, size: int, pairs: int) -> Episode:
         return self.episode(rng, rng.choice(list(self.pairs)), size, pairs)
 
-    def showcase(self, rng: random.Random, size: int) -> list[tuple[Any, list[int], int]]:
+    def preview_episodes(self, rng: random.Random, size: int) -> list[tuple[Any, list[int], int]]:
         episodes = [self.draw(rng, 2, 1) for _ in range(6)]
         return [(edit, context, query) for edit, context, (query,), _ in episodes]
 
@@ -156,7 +157,7 @@ class PairFiles(Files):
         return self.crop(row, open_image(self.path(row))) if self.parts[row] else self.path(row)
 
 
-def read_edits(source: Source, past: Past) -> Dataset:
+def read_edits(source: Source, past: CheckpointData) -> Dataset:
     """Every pair of a folder is trained on."""
     if source.dataset == "toy":
         return read(source, past)
@@ -203,7 +204,7 @@ def score_edits(sampler: Sampler, dataset: Dataset, scoring: Scoring) -> Report:
         others = rng.choices([other for other in edits.pairs if other != edit], k=50)
         for row, shown in ("all edits", [edit] * 50), ("wrong context", others):
             tokens = images.tokens([edits.episode(rng, name, size, 1).context for name in shown])
-            [pictures] = sampler.results([Prompt(tokens, images.features(queries))], 4)
+            pictures = sampler.draw(Prompt(tokens, images.features(queries)), 4)
             right = (judge(pictures).reshape(50, 4, -1) == np.array(LABELS)[targets, None]).all(2)
             scores[row].extend(100 * right.mean(1))
         scores[f"  {edit.split()[0]}"] += scores["all edits"][-50:]  # by kind of edit

@@ -18,12 +18,12 @@ from experiments.study import Study, StudyOptions, averaged, run
 from model import setting
 from nanovicis.datasets.concept_tree import Tree, imagenet_classes
 from nanovicis.datasets.images import Picture, read_images, to_pil
+from nanovicis.decoder import Prompt
 from nanovicis.distributed import progress
 from nanovicis.evaluation.judges import imagenet_judge
 from nanovicis.evaluation.report import Report, Scores
 from nanovicis.extras.hierarchies import place
 from nanovicis.files import UserError
-from sample import Prompt
 
 OUTCOMES = ["copied query", "wrong concept", "unrelated", "correct"]
 COPY_DISTANCE = 0.1  # the cosine distance between features under which a result is a copy of the query
@@ -69,8 +69,9 @@ def main(options: Options) -> None:
         objects = [rng.choice([row for row in study.below(concept) if row not in context]) for concept in concepts]
         query = side_by_side(study.paths(rng.sample(objects, 2)))
         feature = sampler.features([query])
-        prompt = Prompt(study.images.tokens([context]), feature, [[*context, *objects]])
-        result = list(sampler.stream([prompt], 1, seed=rng.getrandbits(63)))
+        prompts = [Prompt(study.images.tokens([context]), feature)]
+        latents = sampler.latents(prompts, 1, seed=rng.getrandbits(63))
+        result = list(sampler.decoder.pictures(latents, prompts, study.paths([*context, *objects])))
         distance = 1 - float(F.cosine_similarity(feature, sampler.features(result)))
         found = place(tree, str(judge.label(read_images(result, result[0].width))[0]))
         values = [tree.instantiation(concept, labels[row]) for concept, row in zip(concepts, objects, strict=True)]

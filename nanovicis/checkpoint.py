@@ -2,7 +2,8 @@
 
 import os
 import zipfile
-from dataclasses import fields
+from copy import deepcopy
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,54 @@ import torch
 from torch import Tensor
 
 from nanovicis.cli import is_out_of_memory
-from nanovicis.datasets.duplicates import Seen
+from nanovicis.datasets.duplicates import TrainedOn
 from nanovicis.distributed import RANK
 from nanovicis.files import UserError, file_errors
-from nanovicis.networks.base import restore
+from nanovicis.networks.base import Weights, restore
 from nanovicis.networks.hub import fetch
 from nanovicis.presets import RELEASED_NAME, Config
 
 FORMAT = 5
 KEYS = {"kind", "preset", "config", "weights", "frozen", "dataset", "data", "tables", "tree", "seen"}
 
-Checkpoint = dict[str, Any]  # in memory, "config" is a Config, "seen" is a Seen, and "path" is its file
+
+@dataclass
+class Training:
+    """What only a resume needs."""
+
+    state: dict[str, Any]  # of the model and the optimisers
+    losses: dict[str, Tensor]  # of each step so far, by name
+    log: list[dict[str, str]]
+    precision: str  # as it was asked for
+    init: str | None  # the checkpoint that the run began from; None if that is unknown
+    photos: dict[str, Tensor] | None  # the digests of those that it trains on, by class
+    listed: Tensor | None  # and of all that its folder held
+
+    @property
+    def step(self) -> int:
+        return len(self.losses["loss"])
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    kind: str  # the model's class
+    preset: str
+    config: Config
+    weights: Weights
+    frozen: dict[str, Any]  # see `Frozen.state_dict`
+    dataset: str
+    data: str
+    tables: list[str]
+    tree: dict[str, list[str]]  # each concept with its instantiations
+    seen: TrainedOn
+    concepts: dict[str, Any]  # their prototypes (naming.py), once the run has finished
+    training: Training | None  # an export has none, nor has the start of a fine-tune
+    fingerprint: str | None  # all that format 1 kept of its photos
+
+    def release(self) -> None:
+        """Let go of the tensors, and so of the file's map, which holds on to its disk space when it is replaced."""
+        self.weights, self.frozen, self.training = {}, {}, None
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -64,7 +102,16 @@ def load_checkpoint(source: str | Path | None, kind: str | None = "VICIS") -> Ch
     if unknown := ", ".join(sorted(set(checkpoint["config"]) - {field.name for field in fields(Config)})):
         raise UserError(f"{path} has a setting that this code lacks ({unknown}): open it with the code that made it.")
     seen: Any = {name: x.numpy().copy() if isinstance(x, Tensor) else x for name, x in checkpoint["seen"].items()}
-    return checkpoint | {"path": path, "config": Config(**checkpoint["config"]), "seen": Seen(**seen)}
+    training = checkpoint.get("training")
+    return Checkpoint(
+        path=path,
+        config=Config(**checkpoint["config"]),
+        seen=TrainedOn(**seen),
+        concepts=deepcopy(checkpoint.get("concepts", {})),
+        training=training and Training(**{one.name: training[one.name] for one in fields(Training)}),
+        fingerprint=checkpoint.get("fingerprint"),
+        **{key: checkpoint[key] for key in KEYS - {"config", "seen"}},
+    )
 
 
 def make_model(
@@ -76,8 +123,8 @@ def make_model(
         if config.networks == "paper":
             return model_class(config)
         from nanovicis.extras.authors_model import released_networks
-        from nanovicis.extras.legacy import light_networks
+        from nanovicis.extras.legacy_networks import light_networks
 
         return model_class(config, (light_networks if config.networks == "light" else released_networks)(config))
 
-    return restore(make, checkpoint["weights"], checkpoint["path"], matrices) if checkpoint else make()
+    return restore(make, checkpoint.weights, checkpoint.path, matrices) if checkpoint else make()

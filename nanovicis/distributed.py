@@ -25,12 +25,12 @@ IS_ALONE = ContextVar("is_alone", default=False)  # true within `on_rank0`
 T = TypeVar("T")
 
 
-def init_process_group(backend: str) -> None:
+def init_process_group(device: torch.device) -> None:
     if WORLD_SIZE > 1 and not dist.is_initialized():
-        dist.init_process_group(backend)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         # NCCL connects at a group's first message, with a timeout of its own: so send that before any rank is busy.
         all_gather(None)
-        dist.barrier(device_ids=[torch.cuda.current_device()] if backend == "nccl" else None)
+        dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)
 
 
 def destroy_process_group() -> None:

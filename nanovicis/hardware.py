@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from model import Block, setting
-from nanovicis.distributed import WORLD_SIZE, init_process_group, print0
+from nanovicis.distributed import WORLD_SIZE, print0
 from nanovicis.files import UserError
 
 WIDE = 256  # a narrower network spends its time on small operations, which bf16 does not speed up
@@ -74,8 +74,8 @@ def limit_threads(most: int) -> int:
     return before
 
 
-def pick_compute(hardware: Hardware, use_gpu: bool = True) -> Compute:
-    """This process's device and precision. Under torchrun it also joins the other ranks."""
+def pick_device(hardware: Hardware, use_gpu: bool = True) -> torch.device:
+    """This process's. Under torchrun, each rank takes its own GPU."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     present["mps"] &= WORLD_SIZE == 1
     name = hardware.device
@@ -90,11 +90,15 @@ def pick_compute(hardware: Hardware, use_gpu: bool = True) -> Compute:
             raise UserError(f"This machine has {torch.cuda.device_count()} GPU(s): lower --nproc_per_node.")
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # so that fp32 means fp32; matrix products leave TF32 off by default
+    return device
+
+
+def pick_compute(hardware: Hardware, use_gpu: bool = True) -> Compute:
+    device = pick_device(hardware, use_gpu)
     keep_freed_memory()
-    init_process_group("nccl" if name == "cuda" else "gloo")
     if hardware.precision == "auto":
         return Compute(device, "mixed" if has_bf16(device) else "fp32")
-    if hardware.precision == "bf16" and name == "mps":
+    if hardware.precision == "bf16" and device.type == "mps":
         raise UserError("MPS runs in fp32 here: leave out --precision bf16.")
     return Compute(device, hardware.precision)
 

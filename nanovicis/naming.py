@@ -4,15 +4,35 @@ A set's directions D span a space, which their projector DᵀD stands for whatev
 """
 
 import random
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanovicis.datasets.feature_cache import Images
 from nanovicis.distributed import map_chunks
+from nanovicis.presets import Config
 
 MOST_SETS = 64  # of a concept
+
+Prototypes = dict[str, Any]  # what `concept_prototypes` returns, and a checkpoint keeps
+
+
+class ConceptSpace(Protocol):
+    """A trained model without its generator. A `Sampler` is one."""
+
+    def directions_from_tokens(self, tokens: Tensor) -> Tensor: ...
+    def coordinates_from_features(self, directions: Tensor, features: Tensor) -> Tensor: ...
+
+
+class Sets(Protocol):
+    """Where context sets come from. A run's `Batches` are such."""
+
+    config: Config
+    episodes: Any
+    images: Images
 
 
 class Naming(NamedTuple):
@@ -32,22 +52,22 @@ def projectors(directions: Tensor) -> Tensor:
     return F.normalize((directions.mT @ directions).flatten(1), dim=1).cpu()
 
 
-def name_set(known: dict[str, Any], directions: Tensor) -> Naming:
+def name_set(known: Prototypes, directions: Tensor) -> Naming:
     """For one set's directions (1, K, D)."""
     nearness = known["projectors"] @ projectors(directions)[0]
     ranked = sorted(zip(known["names"], nearness.tolist(), strict=True), key=lambda pair: -pair[1])
     return Naming(ranked, ranked[0][1] < float(known["thresholds"][nearness.argmax()]), known["relation"])
 
 
-def known_concepts(sampler: Any, batches: Any, held_out: Any) -> dict[str, Any]:
+def concept_prototypes(space: ConceptSpace, batches: Sets, held_out: Sets | None) -> Prototypes:
     """Each training concept's mean projector, and a threshold: the nearness that 19 in 20 of its own sets reach, or
-    of held-out ones if that is lower. The arguments are a `Sampler`, and the run's two `Batches`."""
-    config, concepts = sampler.config, batches.episodes.concepts
+    of held-out ones if that is lower."""
+    config, concepts = batches.config, batches.episodes.concepts
     count = min(MOST_SETS, 1 + config.steps * config.sets // (20 * len(concepts)))  # a short run waits little for this
 
-    def read(source: Any, concept: Any, seed: int) -> Tensor:
+    def read(source: Sets, concept: Any, seed: int) -> Tensor:
         context = source.episodes.context(random.Random(seed), concept, min(3 + seed % 3, config.max_set_size))
-        return projectors(sampler.span(source.images.tokens([context])))[0]
+        return projectors(space.directions_from_tokens(source.images.tokens([context])))[0]
 
     def summary(concept: Any) -> tuple[Tensor, Tensor]:
         sets = torch.stack([read(batches, concept, seed) for seed in range(count)])
@@ -59,14 +79,14 @@ def known_concepts(sampler: Any, batches: Any, held_out: Any) -> dict[str, Any]:
         shown, other = (batches.episodes.context(random.Random(seed), concept, 4) for seed in (0, 1))
         return torch.from_numpy(batches.images.files.digests[[*shown, other[0]]])
 
-    def held_out_nearness(seed: int) -> Tensor:
-        return (means @ read(held_out, random.Random(seed).choice(held_out.episodes.concepts), seed)).max()
+    def nearness(source: Sets, seed: int) -> Tensor:
+        return (means @ read(source, random.Random(seed).choice(source.episodes.concepts), seed)).max()
 
     def shared_out(work: Any, items: Any) -> list[Any]:
         return map_chunks(lambda some: list(map(work, some)), list(items), 1, "naming the concepts")
 
     means, thresholds = map(torch.stack, zip(*shared_out(summary, concepts), strict=True))
-    usual = torch.stack(shared_out(held_out_nearness, range(4 * count))).quantile(0.05) if held_out else 0.0
+    usual = torch.stack(shared_out(partial(nearness, held_out), range(4 * count))).quantile(0.05) if held_out else 0.0
     return {
         "names": list(map(batches.episodes.title, concepts)),
         "projectors": means,

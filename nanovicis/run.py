@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from model import setting
-from nanovicis.checkpoint import Checkpoint, load_checkpoint
+from nanovicis.checkpoint import Checkpoint, Training, load_checkpoint
 from nanovicis.cli import flag, pick
 from nanovicis.datasets.listing import Files
 from nanovicis.distributed import WORLD_SIZE, all_gather, on_rank0, print0
-from nanovicis.files import UserError, atomic_write, free_name, is_ours, lock_folder, refuse_overwriting
+from nanovicis.files import UserError, atomic_write, free_name, is_ours, lock_folder, refuse_overwriting, write_json
 from nanovicis.hardware import Compute, Hardware, has_bf16, limit_threads, pick_compute
 from nanovicis.networks.frozen import ROLES, Frozen
 from nanovicis.presets import PRESETS, RELEASED_NAME, Architecture, Config, Recipe
@@ -43,68 +43,67 @@ class Run(Hardware):
 
 
 @contextmanager
-def open_run(run: Run, dataset: str, kind: str) -> Iterator[tuple[Run, Checkpoint]]:
+def open_run(run: Run, dataset: str, kind: str) -> Iterator[tuple[Run, Checkpoint | None]]:
     """The run with its folder, which no other can use meanwhile, and the checkpoint that it starts from."""
-    init = load_checkpoint(run.init, kind) if run.init and not (run.out or dataset) else {}
-    run = replace(run, out=run.out or Path("runs", dataset or init.get("dataset", "toy")))
+    init = load_checkpoint(run.init, kind) if run.init and not (run.out or dataset) else None
+    run = replace(run, out=run.out or Path("runs", dataset or (init.dataset if init else "toy")))
     with ExitStack() as cleanup:
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())  # a notebook gets its own number back
         on_rank0(lambda: cleanup.enter_context(lock_folder(run.out)))
         yield run, starting_point(run, kind, init)
 
 
-def starting_point(run: Run, kind: str, init: Checkpoint) -> Checkpoint:
-    """The checkpoint to resume, or else that of --init, or else an empty one. Only the first has "training"."""
+def starting_point(run: Run, kind: str, init: Checkpoint | None) -> Checkpoint | None:
+    """The checkpoint to resume, or else that of --init, if any. Only the first has its `training`."""
     path = run.out / "ckpt.pt"
     if not on_rank0(path.exists):
         for name, output in OUTPUTS.items():
             refuse_overwriting(run.out / name, output)
-        init = init or (load_checkpoint(run.init, kind) if run.init else {})
-        init.pop("training", None)
+        if init := init or (load_checkpoint(run.init, kind) if run.init else None):
+            init.training = None
         return init
     if not run.resume:
         raise UserError(f"{path} exists: choose another --out, or add --resume to go on with that run.")
     start = load_checkpoint(path, kind)
-    if "training" not in start:
+    if not start.training:
         raise UserError(f"{path} holds weights only and cannot be resumed: use --init with another --out.")
-    if run.init and start["training"]["init"] not in (None, str(run.init.resolve())):
+    if run.init and start.training.init not in (None, str(run.init.resolve())):
         raise UserError(f"{path} did not begin from {run.init}: choose another --out, or leave out --init to go on.")
     return start
 
 
-def settings(flags: dict[str, Any], preset: str, defaults: Config, start: Checkpoint) -> Config:
+def settings(flags: dict[str, Any], preset: str, defaults: Config, start: Checkpoint | None) -> Config:
     """The flags, over the checkpoint's settings or the preset's. Some cannot change once there are weights."""
     if not start:
         config = replace(defaults, **pick(Config, flags))
         if {config.encoder, config.autoencoder} & {"released", "toy-1"}:
             raise UserError("These frozen networks come only with a checkpoint: pass --init.")
         return config
-    old: Config = start["config"]
-    resumes = "training" in start
-    if not resumes:  # these belonged to the earlier data
+    old, resumed = start.config, start.training
+    if not resumed:  # these belonged to the earlier data
         old = replace(old, hold_out="", steps=old.steps if defaults.steps else 0)
     config = replace(old, **pick(Config, flags))
-    fixed = [one.name for one in fields(Recipe if resumes else Architecture) if one.name not in ROLES]  # see `reopen`
-    pairs = {name: (getattr(old, name), getattr(config, name)) for name in fixed} | {"model": (start["preset"], preset)}
-    if resumes:
-        if flags.get("dataset") not in (None, "", start["dataset"].replace("photos", "folder")):  # it had no tree
-            pairs["dataset"] = start["dataset"], flags["dataset"]
+    fixed = [one.name for one in fields(Recipe if resumed else Architecture) if one.name not in ROLES]  # see `reopen`
+    pairs = {name: (getattr(old, name), getattr(config, name)) for name in fixed} | {"model": (start.preset, preset)}
+    if resumed:
+        if flags.get("dataset") not in (None, "", start.dataset.replace("photos", "folder")):  # it had no tree
+            pairs["dataset"] = start.dataset, flags["dataset"]
         pairs |= {"muon_lr": (old.muon_lr, config.muon_lr)} if bool(old.muon_lr) != bool(config.muon_lr) else {}
     if changes := [f"{flag(name)} {was} (not {new})" for name, (was, new) in pairs.items() if was != new]:
-        raise UserError(f"{start['path']} was trained with {', '.join(changes)}: keep that, or start a new run.")
-    if not resumes:
+        raise UserError(f"{start.path} was trained with {', '.join(changes)}: keep that, or start a new run.")
+    if not resumed:
         return config
-    config, step = replace(config, steps=config.steps or old.steps), len(start["training"]["losses"]["loss"])
-    if config.steps < step:
-        raise UserError(f"{start['path']} is already at step {step}: raise --steps.")
-    if config.steps == old.steps == step:  # nothing trains, so no other setting is true of its weights
+    config = replace(config, steps=config.steps or old.steps)
+    if config.steps < resumed.step:
+        raise UserError(f"{start.path} is already at step {resumed.step}: raise --steps.")
+    if config.steps == old.steps == resumed.step:  # nothing trains, so no other setting is true of its weights
         return replace(old, encoder=config.encoder, autoencoder=config.autoencoder)
     return config
 
 
-def training_compute(run: Run, preset: str, config: Config, asked_before: str) -> Compute:
+def training_compute(run: Run, preset: str, config: Config, resumed: Training | None) -> Compute:
     """Said before anything slow begins. A resumed run keeps a --precision that it was given, if this machine has it."""
-    compute = pick_compute(run, config.use_gpu)
+    compute, asked_before = pick_compute(run, config.use_gpu), resumed.precision if resumed else "auto"
     if run.precision == "auto" and (asked_before == "fp32" or (asked_before == "bf16" and has_bf16(compute.device))):
         compute = replace(compute, precision=asked_before)
     kind = compute.device.type
@@ -117,7 +116,7 @@ def training_compute(run: Run, preset: str, config: Config, asked_before: str) -
     return compute
 
 
-def frozen_networks(flags: dict[str, Any], config: Config, compute: Compute, start: Checkpoint) -> Frozen:
+def frozen_networks(flags: dict[str, Any], config: Config, compute: Compute, start: Checkpoint | None) -> Frozen:
     torch.manual_seed(0)  # a network that is fitted first is the same for every --seed, as a published one is
     frozen = Frozen(config, compute, start)
     for name in "encoder_size", "latent_channels":
@@ -126,30 +125,41 @@ def frozen_networks(flags: dict[str, Any], config: Config, compute: Compute, sta
     return frozen
 
 
-def resume(checkpoint: Checkpoint, state: dict[str, Any], losses: dict[str, Tensor], steps: int) -> int:
-    """Fill the run's `state` and `losses` in. Returns the step at which it goes on."""
-    training = checkpoint["training"]
-    for name in state.keys() & training["state"].keys():
-        state[name].load_state_dict(deepcopy(training["state"][name]))  # a copy, since the file is mapped
-    step = len(training["losses"]["loss"])
-    for name, history in training["losses"].items():
+def resume(start: Checkpoint | None, state: dict[str, Any], losses: dict[str, Tensor], steps: int) -> int:
+    """Fill a resumed run's `state` and `losses` in. Returns the number of steps that are done."""
+    if not (start and start.training):
+        return 0
+    training, step = start.training, start.training.step
+    for name in state.keys() & training.state.keys():
+        state[name].load_state_dict(deepcopy(training.state[name]))  # a copy, since the file is mapped
+    for name, history in training.losses.items():
         losses[name][:step] = history
-    if step == checkpoint["config"].steps < steps:  # the learning rate rises again, which at first makes it worse
-        on_rank0(lambda: keep_a_copy(checkpoint["path"], step))
+    if step == start.config.steps < steps:  # the learning rate rises again, which at first makes it worse
+        on_rank0(lambda: keep_a_copy(start.path, step))
     done = "It had already finished, and keeps its settings: raise --steps."
     print0(f"Resuming at step {step} of {steps}." if step < steps else done)
     return step
 
 
-def beginning(run: Run, resumed: dict[str, Any], train: Files | None, listed: Files) -> dict[str, Any]:
-    """What a checkpoint keeps of how its run began. The toy's photos are always the same, and need no record."""
-    digests = torch.from_numpy(listed.digests[listed.of_split("train").rows()])
-    return {
-        "precision": resumed.get("precision", "auto") if run.precision == "auto" else run.precision,  # as it was asked
-        "init": resumed.get("init", str(run.init.resolve()) if run.init else ""),
+def provenance(run: Run, start: Checkpoint | None, train: Files | None, listed: Files) -> dict[str, Any]:
+    """What a checkpoint keeps of how its run began: its flags, and the photos that it had. See `Training`."""
+    record = {
+        "precision": run.precision,
+        "init": str(run.init.resolve()) if run.init else "",
         "photos": train and train.record(),
-        "listed": deepcopy(resumed.get("listed", digests)),
+        "listed": torch.from_numpy(listed.digests[listed.of_split("train").rows()]),
     }
+    if start and (resumed := start.training):
+        precision = resumed.precision if run.precision == "auto" else run.precision
+        record |= {"precision": precision, "init": resumed.init, "listed": deepcopy(resumed.listed)}
+    return record
+
+
+def ready_folder(out: Path, model: nn.Module, done: int, trains_on: bool, summary: dict[str, Any]) -> None:
+    """Before the first step. The `summary` goes to config.json."""
+    refuse_a_full_disk(out, model)
+    clear_outputs(out, done, trains_on)
+    write_json(out / "config.json", summary, "run")
 
 
 def refuse_a_full_disk(out: Path, model: nn.Module) -> None:
@@ -179,7 +189,7 @@ def refuse_divergence(numbers: list[Tensor], step: int) -> None:
         raise UserError(f"Training is not finite by step {step}: lower --lr and --muon-lr, or check an edit.")
 
 
-def attempt(work: Callable[[], object], what: str) -> bool:
+def warn_on_error(work: Callable[[], object], what: str) -> bool:
     """A save or a preview that fails ends no run."""
     try:
         on_rank0(work)
@@ -189,14 +199,14 @@ def attempt(work: Callable[[], object], what: str) -> bool:
     return True
 
 
-def insist(save: Callable[[], object]) -> None:
+def save_with_retry(save: Callable[[], object]) -> None:
     """The last save gets one more try: a virus scanner may have had the old file open."""
-    if not attempt(save, "checkpoint"):
+    if not warn_on_error(save, "checkpoint"):
         time.sleep(2)
         on_rank0(save)
 
 
-class Chores:
+class PeriodicTasks:
     """What is due between the steps: "log", "save", "preview" or "stop". Rank 0's clock decides."""
 
     def __init__(self, steps: int, save_every: int | None, stop: threading.Event):
@@ -221,7 +231,7 @@ class Chores:
         """It is next due when it has taken 2% of the time, for a save, or 1%."""
         what, rest = ("checkpoint", 50) if name == "save" else ("samples.png", 100)
         began = time.monotonic()
-        attempt(work, what)
+        warn_on_error(work, what)
         self.times[name] = time.monotonic() + max(1, rest * (time.monotonic() - began))
 
 

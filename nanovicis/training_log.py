@@ -80,17 +80,17 @@ class Log:
             asked = time.perf_counter()
 
     def add(self, step: int, losses: dict[str, Tensor], **figures: float) -> str:
-        """A row for the steps since the last one, from each step's `losses`. Returns its gist."""
+        """A row for the steps since the last one, from each step's `losses`. Returns its summary."""
         first = (step - 1) // LOG_EVERY * LOG_EVERY
         figures = {name: history[first:step].mean().item() for name, history in losses.items()} | figures
         seconds = time.perf_counter() - self.clock
         figures["utilisation"] = self.flops / seconds / self.peak
-        gist = ", ".join(f"{name} {value:.3g}" for name, value in figures.items() if name != "lr")
+        summary = ", ".join(f"{name} {value:.3g}" for name, value in figures.items() if name != "lr")
         figures |= {"seconds_per_step": seconds / self.steps, "data_wait": self.waited / seconds}
         self.rows.append({"step": str(step)} | {name: f"{value:.5g}" for name, value in figures.items()})
         self.write()
         self.restart()
-        return gist
+        return summary
 
     def write(self) -> None:
         """A fault ends nothing, and the next row catches up: a spreadsheet may have the file open."""

@@ -103,7 +103,7 @@ def torchrun(*options, port=None):
 
 
 def weights(run):
-    return load_checkpoint(Path(run, "ckpt.pt"), None)["weights"]
+    return load_checkpoint(Path(run, "ckpt.pt"), None).weights
 
 
 def write_pixels(path, pixels):
@@ -148,7 +148,7 @@ def labels_of(root, split, nested=True):
 def latent(sampler, context, query):
     """The one that seed 0 gives."""
     prompt = sampler.prompt(context, query)
-    return sampler.flow(sampler.conditions(prompt.tokens, prompt.features, 1), sampler.noise(1, 0), None)
+    return sampler.flow([sampler.conditions(prompt, 1)], sampler.noise(1, 0), None)
 
 
 def read_image(source, size):
@@ -242,11 +242,11 @@ def scores(ckpt, *flags):
 
 
 def training(run):
-    return load_checkpoint(Path(run, "ckpt.pt"), None)["training"]
+    return load_checkpoint(Path(run, "ckpt.pt"), None).training
 
 
 def losses(run):
-    return training(run)["losses"]["loss"]
+    return training(run).losses["loss"]
 
 
 def column(run, name):

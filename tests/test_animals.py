@@ -138,7 +138,7 @@ def test_the_dataset_is_its_folder_with_its_preset_and_serves_every_script(home,
     flags = [*SHORT, "--encoder", home / "dino"]
     script("train.py", "--dataset", "animals", *flags)
     script("train.py", "--dataset", "folder", "--data", "data/animals", "--model", "animals", *flags)
-    assert stored("runs/animals")["preset"] == "animals" and losses("runs/animals").equal(losses("runs/folder"))
+    assert stored("runs/animals").preset == "animals" and losses("runs/animals").equal(losses("runs/folder"))
     for name in "scores.json", "samples.png":
         assert Path("runs/animals", name).read_bytes() == Path("runs/folder", name).read_bytes()
     assert "wrong context" in json.loads(Path("runs/animals/scores.json").read_text())["rows"]
@@ -173,7 +173,7 @@ def test_the_ladder_leads_from_the_papers_recipe_to_the_preset(home, animals, mo
     flags = ["--data", animals, "--encoder", home / "dino", "--steps", 1, "--long-steps", 2]
     script("experiments/ladder.py", *flags)
     runs = sorted(Path("runs/ladder").glob("rung-*"))
-    first, *_, last, long, control = configs = [stored(run)["config"] for run in runs]
+    first, *_, last, long, control = configs = [stored(run).config for run in runs]
     assert last == replace(PRESETS["animals"], encoder=str(home / "dino"), feature_dim=16, steps=1, seed=3)
     for name in "orthogonal", "directions", "adapter_width", "noisy_times", "muon_lr", "lr_decay", "feature_noise":
         assert getattr(first, name) == getattr(PRESETS["L"], name)
@@ -187,7 +187,7 @@ def test_the_ladder_leads_from_the_papers_recipe_to_the_preset(home, animals, mo
 def test_a_tree_shows_each_query_under_a_broad_set_and_then_a_narrow_one():
     tree = Tree({"animal": ["dog", "cat", "eel"], "dog": ["pug", "husky"], "cat": ["lion", "lynx"]})
     episodes = TreeEpisodes(tree, {leaf: np.arange(9) + 9 * i for i, leaf in enumerate(tree.classes)})
-    rows = episodes.showcase(random.Random(0), 4)
+    rows = episodes.preview_episodes(random.Random(0), 4)
     assert len(rows) == 4
     for (broad, of_animals, query), (narrow, of_kinds, same_query) in zip(rows[::2], rows[1::2], strict=True):
         family = tree.parent[tree.classes[query // 9]]

@@ -134,7 +134,7 @@ def test_a_photo_that_fails_only_for_its_latent_is_named_and_is_no_target(tiny, 
     flaky(monkeypatch, "train/animal/cat/0.png")
     script("train.py", *tiny, "--cache", "cache", "--out", "two", "--steps", 1, "--image-size", 8)
     assert "cat/0.png (Input/output error)" in capsys.readouterr().out
-    assert len(training("two")["photos"]["animal/cat"]) == 5
+    assert len(training("two").photos["animal/cat"]) == 5
 
 
 @pytest.mark.parametrize("folder", ["stamps", "encoder*"])
@@ -172,7 +172,7 @@ def test_the_toys_autoencoder_is_fitted_once_until_its_recipe_changes(toy, monke
     script("train.py", *flags, "--out", "edited")
     assert len(fits) == 2
     torch.testing.assert_close(
-        *(load_checkpoint(f"{run}/ckpt.pt")["frozen"]["autoencoder"]["weights"] for run in ("one", "edited"))
+        *(load_checkpoint(f"{run}/ckpt.pt").frozen["autoencoder"]["weights"] for run in ("one", "edited"))
     )
 
 

@@ -34,7 +34,7 @@ def test_layers_are_standardised_over_the_training_photos_alone(home, tiny):
     features = sampler.features(sorted((home / "my photos/train").rglob("*.png"))).cpu()
     assert features.shape == (30, 32) and features.mean(0).abs().max() < 0.05
     np.testing.assert_allclose(features.std(0), 1, atol=0.05)
-    assert stored("run")["training"]["losses"]["contrastive"].all()
+    assert stored("run").training.losses["contrastive"].all()
 
 
 def test_the_pull_finds_a_class_that_training_never_saw(home, retrieval_run):
@@ -58,7 +58,7 @@ def test_a_set_is_named_by_its_concept(home, retrieval_run, capsys):
         "sample.py", "--ckpt", retrieval_run / "ckpt.pt", "--context", *context, "--query", context[0], "--rank", photos
     )
     assert f"varies over the kinds of {TOP} (nearness" in capsys.readouterr().out
-    sampler.known["thresholds"][:] = naming.concepts[0][1] + 0.001
+    sampler.concept_prototypes["thresholds"][:] = naming.concepts[0][1] + 0.001
     assert str(sampler.concept(context)).startswith("The set is like no training concept")
 
 

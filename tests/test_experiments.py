@@ -272,7 +272,7 @@ def test_both_layouts_of_pairs_give_the_same_pictures_and_train(tiny):
     colours = [read_image(picture, 8)[:, 4, 4].tolist() for picture in PairFiles(Path("edits"))]
     assert colours == [[255, 0, 0], [0, 0, 255]] * 6
     script("experiments/transformations.py", *tiny, "--data", "edits")
-    assert load_checkpoint("runs/transformations/ckpt.pt", None)["tree"] == {"edit": ["edit apart", "edit task/group"]}
+    assert load_checkpoint("runs/transformations/ckpt.pt", None).tree == {"edit": ["edit apart", "edit task/group"]}
     Path("edits/apart/0_before.png").unlink()
     assert "0_AFTER.png has no partner" in refusal(
         "experiments/transformations.py", *tiny, "--data", "edits", "--out", "b"

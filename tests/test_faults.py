@@ -34,7 +34,7 @@ from PIL import Image
 from model import VICIS
 from nanovicis.checkpoint import load_checkpoint
 from nanovicis.files import UserError, atomic_write
-from nanovicis.run import Chores
+from nanovicis.run import PeriodicTasks
 
 
 def failing(number):
@@ -62,11 +62,11 @@ def test_a_run_is_saved_by_the_clock_and_so_outlives_a_kill(tiny):
 def test_saving_takes_a_fiftieth_of_the_time(monkeypatch):
     now, saves = [0.0], []
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    chores = Chores(10**6, None, threading.Event())
+    tasks = PeriodicTasks(10**6, None, threading.Event())
     while now[0] < 10_000:
         now[0] += 1
-        if "save" in chores.due(1):
-            chores.do("save", lambda: saves.append(now.append(now.pop() + 3)))
+        if "save" in tasks.due(1):
+            tasks.do("save", lambda: saves.append(now.append(now.pop() + 3)))
     assert 3 * len(saves) / now[0] == pytest.approx(0.02, rel=0.05)
 
 
@@ -212,7 +212,7 @@ def test_a_tilde_is_the_home_folder(tiny, monkeypatch):
     monkeypatch.setenv("HOME", str(Path("home").resolve()))
     script("train.py", *tiny, "--out=~/runs/mine", "--cache=~/cache", "--steps", 1)
     script("export.py", "--ckpt=~/runs/mine/ckpt.pt", "--out=~/small.pt")
-    assert os.listdir() == ["home"] and load_checkpoint("~/small.pt")["weights"]
+    assert os.listdir() == ["home"] and load_checkpoint("~/small.pt").weights
 
 
 def test_a_file_of_the_users_is_not_replaced_by_the_runs_settings(run):
@@ -264,7 +264,7 @@ def test_a_resume_says_how_its_folder_has_changed_and_a_fine_tune_trains_on_that
     assert "by 6 new photo(s) and 2 moved to another class" in output and "--init" in output
     assert losses("run").equal(losses("unbroken"))
     script("train.py", "--init", "run/ckpt.pt", "--out", "run-2")
-    counts = {label: len(digests) for label, digests in training("run-2")["photos"].items()}
+    counts = {label: len(digests) for label, digests in training("run-2").photos.items()}
     assert counts["vehicle/van"] == 4 and counts["animal/dog/husky"] > counts["animal/dog/pug"]
 
 

@@ -87,7 +87,7 @@ def test_it_resumes_the_same(home, toy, ckpt, capsys):
     script(*TRAINERS.get(ckpt.stem, "train.py").split(), *flags)
     before = torch.load(ckpt)["training"]["losses"]
     assert losses("run")[:40].equal(before["loss"] if ckpt.parent in (FOUR, FIVE) else before)
-    assert {int(state["step"]) for state in training("run")["state"]["adam"]["state"].values()} == {43}
+    assert {int(state["step"]) for state in training("run").state["adam"]["state"].values()} == {43}
     if ckpt.stem != "toy" or ckpt.parent not in (ONE, TWO):  # an older toy goes on with other episodes
         np.testing.assert_allclose(losses("run")[40:], recorded(ckpt)["losses"], rtol=2e-3)
     header, old, new = (line.split(",") for line in Path("run/log.csv").read_text().splitlines())
@@ -119,16 +119,16 @@ def test_those_of_format_1_that_draw_are_scored_on_that_split_too(name):
 
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_the_toy_is_scored_by_what_it_draws(home, toy, folder, monkeypatch):
-    def results(self, prompts, samples, *flags, original=Sampler.results):
+    def draw(self, prompt, samples, *flags, original=Sampler.draw):
         """The model runs, but every second picture gives way to the clean one of its query."""
-        [pictures] = original(self, prompts, samples, *flags)
-        rows = torch.cdist(prompts[0].features, features).argmin(1)
+        pictures = original(self, prompt, samples, *flags)
+        rows = torch.cdist(prompt.features, features).argmin(1)
         pictures[::2] = clean_pictures()[HELD_OUT][rows].repeat_interleave(samples, 0)[::2]
-        return [pictures]
+        return pictures
 
     sampler, dataset = open_model({"ckpt": folder / "toy.pt", "data": home / "toy", "flow_steps": 1})
     features = sampler.frozen.features(clean_pictures()[HELD_OUT])
-    monkeypatch.setattr(Sampler, "results", results)
+    monkeypatch.setattr(Sampler, "draw", draw)
     assert 50 <= evaluate(sampler, dataset, Scoring(episodes=2, queries=20)).rows["one concept"]["accuracy"] < 65
 
 
@@ -203,7 +203,7 @@ def test_a_fine_tune_of_an_old_checkpoint_keeps_its_hierarchy_and_its_attributes
     for name, data in ("tuned", "photos"), ("goods", "goods"):
         torch.save((old := torch.load(FOUR / f"{name}.pt")) | {"data": data}, "old.pt")
         script("train.py", "--init", "old.pt", "--steps", 1, "--out", f"run of {name}")
-        assert stored(f"run of {name}")["tree"] == old["tree"]
+        assert stored(f"run of {name}").tree == old["tree"]
 
 
 def test_a_run_on_clusters_ranks_asks_for_labels_and_is_exported_without_its_centres():

@@ -78,7 +78,7 @@ def test_it_is_downloaded_once_and_only_its_classes_are_read(flags, monkeypatch,
     output = capsys.readouterr().out
     assert len(requests) == 2 and output.count("Taking the paper's hierarchy") == 3
     assert "4 concepts over 7 classes" in output and output.count("Leaving out 993 class(es)") == 3
-    assert stored("first")["tree"]["fish"] == WNIDS[:3] and stored("third")["tree"] == stored("first")["tree"]
+    assert stored("first").tree["fish"] == WNIDS[:3] and stored("third").tree == stored("first").tree
     assert sum(path.stat().st_size for path in Path("cold/stamps").iterdir()) < 200 * 7 * 5
 
 
@@ -91,7 +91,7 @@ def test_other_bytes_or_no_answer_name_the_way_on_and_that_works(flags, monkeypa
     assert cause in message and "--hierarchy FILE" in message and not Path("torch").exists()
     Path("mine.json").write_bytes(THEIRS)
     script("train.py", *flags, "--hierarchy", "mine.json")
-    assert len(stored("runs/imagenet")["tree"]) == 4
+    assert len(stored("runs/imagenet").tree) == 4
 
 
 def test_a_subset_and_the_flag_take_wordnet_and_such_a_run_keeps_it(flags, monkeypatch):
@@ -102,7 +102,7 @@ def test_a_subset_and_the_flag_take_wordnet_and_such_a_run_keeps_it(flags, monke
     script("train.py", *flags, "--out", "run", "--resume", "--steps", 3)  # as a run from before this default does
     script("train.py", *flags, "--out", "run", "--resume", "--steps", 4, "--hierarchy", "wordnet")
     script("train.py", *flags, "--init", "run/ckpt.pt", "--out", "tuned")
-    assert steps_done("run") == 4 and stored("run")["tree"] == stored("tuned")["tree"] == halves(WNIDS).children
+    assert steps_done("run") == 4 and stored("run").tree == stored("tuned").tree == halves(WNIDS).children
 
 
 def test_a_model_with_no_tree_as_the_authors_is_scored_on_theirs(home, flags, imagenet, tiny_run, monkeypatch, capsys):
@@ -125,7 +125,7 @@ def test_under_two_ranks_one_downloads_it_and_both_hear_of_a_fault(flags):
     with local_server(THEIRS) as (url, requests):
         words = [*torchrun("--nproc_per_node=2"), without_extras(url, THEIRS) / "train.py", *flags]
         finish(start(*words))
-    assert len(requests) == 1 and len(stored("runs/imagenet")["tree"]) == 4
+    assert len(requests) == 1 and len(stored("runs/imagenet").tree) == 4
     shutil.rmtree("torch")
     process = start(*words, "--out", "offline")  # the server is gone
     assert "--hierarchy FILE" in process.communicate(timeout=120)[0] and process.returncode
@@ -138,7 +138,7 @@ def test_the_plain_command_trains_and_scores_the_papers_task(home, flags):
     with local_server(contents) as (url, _):
         clone = without_extras(url, contents)
         assert "68 concepts over 647 classes" in finish(start(clone / "train.py", *flags))
-    tree = Tree(stored("runs/imagenet")["tree"])
+    tree = Tree(stored("runs/imagenet").tree)
     assert (len(tree.children), len(tree.classes), len(tree.children["dog.n.01"])) == (68, 647, 118)
     words = [clone / "eval.py", "--ckpt", "runs/imagenet/ckpt.pt", "--judge", home / "judge", "--episodes", 2]
     assert "16 concepts, 622 tasks" in finish(start(*words))
@@ -160,8 +160,8 @@ def test_nccl_is_told_the_device_of_its_barrier(monkeypatch):
     monkeypatch.setattr(distributed, "WORLD_SIZE", 2)
     monkeypatch.setattr(distributed, "dist", dist := mock.Mock(**{"is_initialized.return_value": False}))
     monkeypatch.setattr(distributed, "all_gather", lambda _: None)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
-    distributed.init_process_group("nccl")
+    distributed.init_process_group(torch.device("cuda", 3))
+    dist.init_process_group.assert_called_once_with("nccl")
     dist.barrier.assert_called_once_with(device_ids=[3])
 
 

@@ -63,7 +63,7 @@ def test_a_flat_folder_gets_a_table_trains_on_all_and_has_no_score(train, capsys
     library(Path("photos"), ["{}.png"])
     script(*train, "--dataset", dataset, "--final-score")
     rows = table_of("run")
-    assert len(rows) == len(stored("run")["seen"].digests) == 40 and list(rows[0]) == ["file_name", "kind", "colour"]
+    assert len(rows) == len(stored("run").seen.digests) == 40 and list(rows[0]) == ["file_name", "kind", "colour"]
     truth = [nearest_class(Image.open(Path("photos", row["file_name"]))) for row in rows]
     assert len({(row["kind"], name) for row, name in zip(rows, truth, strict=True)}) == len({x["kind"] for x in rows})
     assert {row["colour"] for row, name in zip(rows, truth, strict=True) if name == "animal/cat"} == {"red"}
@@ -81,8 +81,8 @@ def test_the_printed_command_trains_on_the_corrected_table_whatever_the_files_ar
     command = shlex.split(next(line for line in capsys.readouterr().out.splitlines() if "python train.py" in line))
     Path("run/metadata.csv").write_bytes(Path("run/metadata.csv").read_bytes().replace(b",red", b",crimson"))
     script(command[1], *common, "--latent-channels", 8, "--layers", 1, *command[2:])
-    assert "with no" not in capsys.readouterr().out and "colour crimson" in stored("run-corrected")["tree"]["colour"]
-    assert set(stored("run-corrected")["tree"]["kind"]) <= set(stored("run")["tree"]["kind"])
+    assert "with no" not in capsys.readouterr().out and "colour crimson" in stored("run-corrected").tree["colour"]
+    assert set(stored("run-corrected").tree["kind"]) <= set(stored("run").tree["kind"])
 
 
 def test_a_resume_leaves_the_table_alone_and_a_fine_tune_writes_a_new_one(train, monkeypatch):
@@ -145,7 +145,7 @@ def test_folders_that_are_taken_for_kinds_or_refused_name_the_way_on(train, caps
     shutil.copytree("photos/2023/01", "photos/albums/best"), shutil.copytree("photos/2024/03", "photos/albums/trip")
     assert "--dataset photos" in refusal(*train, "--out", "albums")
     script(*train, "--out", "albums", "--dataset", "photos")
-    assert len(stored("albums")["seen"].digests) == 40
+    assert len(stored("albums").seen.digests) == 40
 
 
 def test_a_folder_without_images_decides_nothing_and_a_locked_one_stops_nothing(train, capsys, monkeypatch):
@@ -158,7 +158,7 @@ def test_a_folder_without_images_decides_nothing_and_a_locked_one_stops_nothing(
     with monkeypatch.context() as patch:
         patch.setattr(os, "scandir", scandir)
         script(*train)
-        assert len(Sampler.load("run/ckpt.pt", "photos").gallery.images.rows) == 40
+        assert len(Sampler.load("run/ckpt.pt", "photos").decoder.images.rows) == 40
     output, asides = capsys.readouterr()
     assert "40 images train" in output and "1 folder(s) that cannot be listed (#recycle/)" in asides
 
@@ -216,7 +216,9 @@ def test_a_photo_that_is_kept_in_three_forms_is_found_once(home, retrieval_run):
         Sampler.load(retrieval_run / "ckpt.pt", "gallery"),
         (["gallery/0.png", "gallery/1.png"], "gallery/2.png"),
     )
-    for found in sampler.generate(*inputs, 16), sampler.gallery.neighbours(*inputs, 16):
+    gallery = sampler.decoder
+    nearest = gallery.neighbours(sampler.features(inputs[1:]), gallery.copies([*inputs[0], inputs[1]]), 16)
+    for found in sampler.generate(*inputs, 16), gallery.photos(nearest):
         forms = {picture.info["path"] for picture in found}
         photos = {path.stem for path in forms}
         assert len(photos) == 16 and not photos & {"0", "1", "2"}

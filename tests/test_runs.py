@@ -61,8 +61,7 @@ def assert_same_run(run, other):
     """Equal but for the order in which floats were added."""
     torch.testing.assert_close(*(losses(r) for r in (run, other)), atol=1e-4, rtol=0)
     one, two = (
-        torch.cat([s["exp_avg"].flatten() for s in training(r)["state"]["adam"]["state"].values()])
-        for r in (run, other)
+        torch.cat([s["exp_avg"].flatten() for s in training(r).state["adam"]["state"].values()]) for r in (run, other)
     )
     assert (one - two).norm() < 0.02 * one.norm()  # Adam's mean of the latest gradients
 
@@ -133,6 +132,7 @@ from dataclasses import replace
 from nanovicis import cli, distributed, hardware
 from test_vicis import SMALL, random_batch, woken
 compute, calls = hardware.pick_compute(hardware.Hardware("cpu")), []
+distributed.init_process_group(compute.device)
 config = replace(SMALL, micro_sets=1)
 frozen = types.SimpleNamespace(context_tokens=lambda x: x, compute=compute, device=compute.device, config=config)
 ddp = train.DistributedDataParallel(model := woken(), gradient_as_bucket_view=True)
@@ -169,7 +169,7 @@ def test_the_toy_resumes_exactly_with_its_fitted_autoencoder_and_muon(toy, monke
 
         patch.setattr(torch.nn.utils, "clip_grad_norm_", interrupted)
         script("train.py", *toy, "--out", "run")
-    assert steps_done("run") == 1 and set(training("run")["state"]) == {"model", "adam", "muon"}
+    assert steps_done("run") == 1 and set(training("run").state) == {"model", "adam", "muon"}
     script("train.py", *toy, "--out", "run", "--resume")
     torch.testing.assert_close(weights("run"), weights("unbroken"), atol=0, rtol=0)
 
@@ -309,13 +309,13 @@ def test_unreadable_files_and_small_classes_are_reported_once_and_left_out(home,
 def test_an_export_is_small_private_and_fine_tunes(home, tiny_run):
     script("export.py", "--ckpt", tiny_run / "ckpt.pt", "--out", "small.pt")
     assert Path("small.pt").stat().st_size < 0.6 * (tiny_run / "ckpt.pt").stat().st_size
-    assert "my photos" not in load_checkpoint("small.pt")["data"]
+    assert "my photos" not in load_checkpoint("small.pt").data
     assert "pass --data" in refusal("eval.py", "--ckpt", "small.pt")
     data = write_photos(Path("other"), ["a/w", "a/x", "b/y", "b/z"])
     still = ["--lr", 1e-9, "--muon-lr", 0, "--steps", 1]
     script("train.py", "--dataset", "folder", "--data", data, "--init", "small.pt", "--out", "run", *still)
     torch.testing.assert_close(weights("run"), weights(tiny_run))
-    assert "a" in load_checkpoint("run/ckpt.pt")["tree"]
+    assert "a" in load_checkpoint("run/ckpt.pt").tree
 
 
 def test_a_fine_tune_on_its_own_folder_keeps_a_hierarchy_and_follows_folders(home, common):
@@ -328,10 +328,8 @@ def test_a_fine_tune_on_its_own_folder_keeps_a_hierarchy_and_follows_folders(hom
     write_photos(photos, ["vehicle/van"], seed=2)
     for name in "given", "own":
         script("train.py", "--init", f"{name}/ckpt.pt", "--out", f"{name} tuned", "--cache", home / "cache")
-    assert load_checkpoint("given tuned/ckpt.pt")["tree"] == {
-        name: sorted(children) for name, children in given.items()
-    }
-    assert "vehicle/van" in load_checkpoint("own tuned/ckpt.pt")["tree"]["vehicle"]
+    assert load_checkpoint("given tuned/ckpt.pt").tree == {name: sorted(children) for name, children in given.items()}
+    assert "vehicle/van" in load_checkpoint("own tuned/ckpt.pt").tree["vehicle"]
 
 
 def test_from_python_it_takes_the_flags_and_gives_a_sampler(home, toy_run):

@@ -15,6 +15,7 @@ from PIL import Image
 from torch import nn
 
 from nanovicis.datasets import images
+from nanovicis.decoder import Prompt
 from nanovicis.extras.retrieval import Gallery
 from sample import Sampler
 
@@ -129,11 +130,10 @@ def test_retrieval_repeats_a_photo_only_when_none_is_left():
     latents = torch.tensor([[1.0, 0], [1, 0.1], [0, 1]])
     rows = np.arange(3)
     files = SimpleNamespace(digests=rows, items=rows, thumbnails=np.uint8(100 * rows)[:, None].repeat(images.CELLS, 1))
-    frozen = SimpleNamespace(config=SimpleNamespace(pull=0))
-    photos = SimpleNamespace(rows=rows, files=files, frozen=frozen, latents=latents.__getitem__)
-    for is_varied, expected in (False, [0, 0, 0, 0]), (True, [0, 1, 2, 0]):
-        gallery = Gallery(photos, is_varied)
-        assert gallery.choose(gallery.by_latent.similarities(latents[[0] * 4], [[]] * 4)) == expected
+    gallery = Gallery(SimpleNamespace(rows=rows, files=files, latents=latents.__getitem__), space=None)
+    prompt = Prompt(None, latents[:1])
+    assert gallery.find(latents[[0] * 4], prompt, [[]]).tolist() == [0, 0, 0, 0]  # a score takes each alone
+    assert gallery.varied(gallery.scores(latents[[0] * 4], prompt, [[]])) == [0, 1, 2, 0]
 
 
 def test_retrieval_names_its_photos_and_reuses_the_features_of_training(home, retrieval_run, flags, capsys):
@@ -172,7 +172,7 @@ def test_the_command_prints_the_ranking_and_draws_the_best_but_no_input(home, re
     assert re.findall(r"^ *-?\d+\.\d{3}  (.*)$", capsys.readouterr().out, re.M) == list(map(str, ranked))
     best, neighbours = ([picture.info["path"] for picture in row[3]] for row in shown)
     assert best == [path for path in ranked if path not in [*context, query]][:8]
-    assert shown[1][0] == "plain neighbours" and len(set(neighbours) - {query}) == 8
+    assert shown[1][0] == "nearest, with no model" and len(set(neighbours) - {query}) == 8
     assert {path.parent for path in neighbours} == {query.parent}
     assert pictures_in("samples") == ["ranked.png"]
 

@@ -103,7 +103,7 @@ def test_every_option_of_the_papers_tables_reaches_the_episodes(tiny_run):
     elsewhere = trials(subtree="animal", context_data=other, query_data=other)
     assert {trial.task[0] for trial in elsewhere.draw()} == {"animal", "animal/dog"}
     assert elsewhere.context.files.root == elsewhere.queries.files.root == other
-    usual, short = trials(), trials(effort=0.01)
+    usual, short = trials(), trials(episode_fraction=0.01)
     assert len(list(usual.draw())) == 12 * 20 and len(list(short.draw())) == 12 * 2
     labels = usual.labels
     shown = {(trial.task[0], labels[row][:6]) for trial in usual.draw(wrong_context=True) for row in trial.context}
@@ -125,7 +125,7 @@ def test_a_real_fifth_of_each_class_is_held_out_and_the_run_ends_with_its_score(
     train("--final-score")
     output = capsys.readouterr().out
     assert f"{5 * (count - fifth)} images train and {5 * fifth} are held out" in output and "wrong context" in output
-    assert {len(digests) for digests in training("run")["photos"].values()} == {count - fifth}
+    assert {len(digests) for digests in training("run").photos.values()} == {count - fifth}
     assert ("too few to tell" in output) == (fifth < 5)
 
 
@@ -163,11 +163,11 @@ def test_a_retagged_converted_or_resized_training_photo_is_never_held_out(train)
 def test_an_export_shows_no_photo_and_its_score_says_what_it_cannot_tell(train):
     write_smooth_photos(Path("photos"), 10)
     train()
-    thumbnails = stored("run")["seen"].thumbnails
+    thumbnails = stored("run").seen.thumbnails
     script("export.py", "--ckpt", shutil.move("run/ckpt.pt", "whole.pt"), "--out", "run/ckpt.pt")
     for name, count in ("whole.pt", 40), ("run/ckpt.pt", 0):
         assert sum(one.tobytes() in Path(name).read_bytes() for one in thumbnails) == count
-    assert "training" not in stored("run")
+    assert stored("run").training is None
     retag(shutil.copytree("photos/animal/cat", Path("photos/animal/cat/copies")))
     for path in Path("photos/animal/cat/copies").iterdir():
         path.rename(f"photos/animal/cat/copy of {path.name}")
@@ -224,7 +224,7 @@ def test_a_node_that_is_held_out_never_trains_and_gets_its_own_rows(train, capsy
     assert "--hold-out dog is not in the tree" in refusal("train.py", *train.args[1:], "--hold-out", "dog")
     train("--hold-out", "animal/dog", "--steps", 3)
     train("--hold-out", "animal/dog", "--resume")
-    assert set(training("run")["photos"]) == {"animal/cat", "vehicle/bus", "vehicle/café car"}
+    assert set(training("run").photos) == {"animal/cat", "vehicle/bus", "vehicle/café car"}
     table = scores("run/ckpt.pt")
     assert table["title"].startswith("12 held-out photos, 2 concepts") and "has changed" not in capsys.readouterr().out
     assert table["rows"]["held out: animal/dog, raw DINOv2 neighbours"]["per_concept"] == 100

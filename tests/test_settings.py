@@ -130,7 +130,7 @@ def test_an_ema_is_sampled_from_and_resumes_exactly_as_the_docs_say(tiny):
     finish(start(clone / "train.py", *flags, "--out", "run", "--resume"))
     script("train.py", *flags, "--out", "plain")
     torch.testing.assert_close(weights("run"), weights("unbroken"), atol=0, rtol=0)
-    torch.testing.assert_close(training("run")["state"]["model"], weights("plain"), atol=0, rtol=0)
+    torch.testing.assert_close(training("run").state["model"], weights("plain"), atol=0, rtol=0)
     assert not weights("run")["generator.out.weight"].equal(weights("plain")["generator.out.weight"])
 
 

@@ -25,6 +25,7 @@ from nanovicis.checkpoint import load_checkpoint
 from nanovicis.datasets import concept_tree
 from nanovicis.datasets.folders import list_images
 from nanovicis.datasets.images import read_images
+from nanovicis.decoder import Prompt
 from nanovicis.extras.hierarchies import place
 from nanovicis.hardware import wrap_blocks
 from nanovicis.networks.dinov2 import Classifier, DINOv2
@@ -94,7 +95,7 @@ def test_imagenet_trains_is_scored_and_answers_two_objects(home, tiny):
     names = ["pug.n.01", "collie.n.01", "ambulance.n.01", "convertible.n.01"]
     data = write_photos(Path("imagenet"), [concept_tree.imagenet_classes()[name] for name in names], 20)
     script("train.py", *tiny, "--dataset", "imagenet", "--data", data, "--out", "run")
-    assert {"dog.n.01", "car.n.01"} < set(load_checkpoint("run/ckpt.pt")["tree"])
+    assert {"dog.n.01", "car.n.01"} < set(load_checkpoint("run/ckpt.pt").tree)
     flags = ["--ckpt", "run/ckpt.pt", "--judge", home / "judge"]
     script("eval.py", *flags, "--json", "out.json")
     assert "copy the query" in json.loads(Path("out.json").read_text())["rows"]
@@ -160,16 +161,16 @@ def test_the_published_networks_compute_what_the_authors_code_does():
     context, query, expected = sorted(case.glob("context_*.png")), case / "query.png", np.load(case / "expected.npz")
     sampler, pixels = Sampler.load(ckpt, device="cpu", precision="fp32", flow_steps=2), read_images([query], 256)
     seen, tokens, noise = sampler.frozen.encoder(pixels)[0], sampler.tokens(context), sampler.noise(1, 0)
-    condition = sampler.conditions(tokens, seen[:1], 1)
+    condition = sampler.conditions(Prompt(tokens, seen[:1]), 1)
     ours = {
         "query_cls": seen[0],
         "query_patches_first_row": seen[1:17],
         "query_latent": sampler.frozen.autoencoder.encode(pixels)[0],
         "directions": sampler.model.directions(tokens)[0],
-        "coordinates": sampler.locate(sampler.span(tokens), seen[:1])[0, 0],
+        "coordinates": sampler.coordinates_from_features(sampler.directions_from_tokens(tokens), seen[:1])[0, 0],
         "noise": noise[0],
         "first_velocity": -sampler.model.generator(noise, torch.zeros(1), condition)[0],
-        "latent": sampler.flow(condition, noise, 3)[0],
+        "latent": sampler.flow([condition], noise, 3)[0],
     }
     del sampler
     ours["directions_commonality"] = Sampler.load(
@@ -209,6 +210,7 @@ from nanovicis import cli, distributed, hardware
 from test_vicis import SMALL, woken
 config = replace(SMALL, width=512, depth=4, set_width=512, set_depth=2, feature_dim=64, pairs=2, orthogonal=False)
 config = replace(config, sets=4, micro_sets=1)
+distributed.init_process_group(torch.device("cpu"))
 frozen = random_frozen(config, hardware.pick_compute(hardware.Hardware("cpu", "fp32")))
 torch.manual_seed(0)
 eager = woken(config := frozen.config)

@@ -21,7 +21,7 @@ from nanovicis.checkpoint import load_checkpoint
 from nanovicis.cli import from_flags
 from nanovicis.datasets.attributes import Attributes
 from nanovicis.datasets.feature_cache import Cache
-from nanovicis.datasets.sources import Past, Source
+from nanovicis.datasets.sources import CheckpointData, Source
 from nanovicis.evaluation.neighbours import Index
 from nanovicis.extras import tables
 from nanovicis.files import UserError
@@ -56,7 +56,7 @@ def rows():
 
 
 def shop(**source):
-    return read(from_flags(Source, {"dataset": "table", "data": "shop"} | source), Past())
+    return read(from_flags(Source, {"dataset": "table", "data": "shop"} | source), CheckpointData())
 
 
 def listed(split="train", **source):
@@ -240,7 +240,7 @@ def test_preset_small_draws_is_judged_resumes_and_finds_its_table_again(home, tr
     script(*flags, "--resume")
     assert "and 1 moved to" in capsys.readouterr().out and losses("run").equal(losses("unbroken"))
     assert "has --attributes blue red" in refusal(*flags, "--resume", "--attributes", "red", "note")
-    assert load_checkpoint("run/ckpt.pt")["tree"]["red"] == ["red bright", "red dark", "red middle"]
+    assert load_checkpoint("run/ckpt.pt").tree["red"] == ["red bright", "red dark", "red middle"]
     report = scores("run/ckpt.pt", "--data", Path("shop").rename("moved"))
     assert (
         "fitted on the training photos" in report["title"]
@@ -395,7 +395,7 @@ def test_look_alikes_train_and_a_picture_with_conflicting_rows_does_not(rows, ca
         Image.new("RGB", (9, 9), (99, 99, 99 + n)).save(Path("shop", row[0]))
     for row in rows[13], rows[20], rows[30]:
         shutil.copy(Path("shop", rows[12][0]), Path("shop", row[0]))
-    dataset = for_training(shop(), Past(), Cache(Path("cache")), [], "")
+    dataset = for_training(shop(), CheckpointData(), Cache(Path("cache")), [], "")
     used = {int(dataset.files.path(row).stem) for row in [*dataset.train.rows(), *dataset.held_out.rows()]}
     assert (
         used == set(range(36)) - {12, 13, 20, 30}
@@ -433,8 +433,8 @@ def test_a_fine_tune_keeps_the_data_that_its_flags_leave_open(home, train):
     script(*train, "--data", "other", "--table", table, "--attributes", "red", "blue", "--latent-channels", 4)
     script("train.py", "--init", "run/ckpt.pt", "--cache", home / "cache", "--steps", 1)
     first, tuned = load_checkpoint("run/ckpt.pt"), load_checkpoint("runs/table/ckpt.pt")
-    assert (tuned["dataset"], tuned["tables"], tuned["tree"]) == ("table", ["goods.csv"], first["tree"])
-    assert tuned["data"] == first["data"]
+    assert (tuned.dataset, tuned.tables, tuned.tree) == ("table", ["goods.csv"], first.tree)
+    assert tuned.data == first.data
 
 
 def test_a_splits_table_names_only_that_splits_pictures(rows):

@@ -28,7 +28,7 @@ def test_an_attribute_added_to_the_table_reaches_training_the_judge_and_the_scor
     finish(start("-c", f"import sys; sys.path.insert(0, 'clone'); {check}"))
     assert "Drew 9450 pictures" in finish(start(clone / "toy/make_shapes.py"))
     finish(start(clone / "train.py", "--steps", 1, "--fit-steps", 1, "--no-final-score"))
-    assert len(load_checkpoint("runs/toy/ckpt.pt")["tree"]["background"]) == 3
+    assert len(load_checkpoint("runs/toy/ckpt.pt").tree["background"]) == 3
     steps = "import sys; sys.path.insert(0, 'clone'); from toy.judge import STEPS_FACTOR; print(STEPS_FACTOR)"
     assert finish(start("-c", steps)).strip() == "3.5"
     assert "not trained on the attributes" in refusal("eval.py", "--ckpt", "runs/toy/ckpt.pt")
@@ -51,9 +51,7 @@ def test_the_score_of_a_model_that_copies_its_query(home, toy, monkeypatch):
     sampler, dataset = open_model({"ckpt": "run/ckpt.pt", "cache": home / "cache"})
     monkeypatch.setattr(Images, "features", lambda _, rows: 1.0 * clean_pictures()[np.asarray(rows)].flatten(1))
     sampler.frozen.features = lambda x: x.flatten(1)
-    sampler.results = lambda prompts, samples, *_: [
-        prompts[0].features.repeat_interleave(samples, 0).view(-1, 3, 36, 36)
-    ]
+    sampler.draw = lambda prompt, samples, *_: prompt.features.repeat_interleave(samples, 0).view(-1, 3, 36, 36)
     table = evaluate(sampler, dataset, Scoring(episodes=5, queries=20)).rows
     assert table["held out: shape + colour"]["accuracy"] == 100 and "  shape + colour" not in table
     assert table["held out: shape + colour, chance"]["accuracy"] == 2

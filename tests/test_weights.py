@@ -99,7 +99,7 @@ def test_other_weights_under_a_hub_name_are_refused(home, tiny, monkeypatch):
     hub = {"folder": home / "dino"}
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda _, file: str(hub["folder"] / file))
     script("train.py", *tiny, "--encoder", "someone/dino", "--out", "run")
-    assert not load_checkpoint("run/ckpt.pt")["frozen"]["encoder"]["weights"]
+    assert not load_checkpoint("run/ckpt.pt").frozen["encoder"]["weights"]
     encoder_with(home, lambda weights: weights | {"cls": -weights["cls"]})
     hub["folder"] = Path("other")
     assert "another encoder than someone/dino now is" in refusal("eval.py", "--ckpt", "run/ckpt.pt")

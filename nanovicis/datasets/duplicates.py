@@ -76,7 +76,7 @@ def near_duplicates(thumbnails: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Seen:
+class TrainedOn:
     """The photos that a model has learned from, in its own run and in those that it was fine-tuned from."""
 
     digests: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -84,7 +84,7 @@ class Seen:
     incomplete: bool = False  # it has also learned from photos of which nothing was kept
     hold_out: str = ""  # the concept that all of those runs held out
 
-    def adding(self, files: Files, hold_out: str | None = None) -> "Seen":
+    def adding(self, files: Files, hold_out: str | None = None) -> "TrainedOn":
         """After a run on these files, which holds this concept out."""
         rows = files.rows()
         if hold_out not in (None, self.hold_out):
@@ -117,7 +117,7 @@ class Seen:
         return []
 
 
-def without_near_duplicates(files: Files, seen: Seen) -> Files:
+def without_near_duplicates(files: Files, seen: TrainedOn) -> Files:
     """Of the photos that were seen, or of each other."""
     rows = files.rows()
     rows = rows[files.digests[rows].argsort(kind="stable")]  # so that names do not decide which of two stays

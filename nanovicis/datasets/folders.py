@@ -130,6 +130,10 @@ def find_splits(paths: list[str]) -> dict[str, str]:
     return {} if is_album else splits  # "Train trip" among loose photos is no split
 
 
+def splits_of(files: Files) -> dict[str, str]:
+    return find_splits(list(map(os.fsdecode, files.names)))
+
+
 def validation_labels(root: Path, folder: Path) -> dict[str, str]:
     """File stem -> wnid, where a table labels a flat validation folder."""
     for table in (folder / "val_annotations.txt", *(up / "LOC_val_solution.csv" for up in (root, *folder.parents[:4]))):

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from torch import Tensor
 from nanovicis.files import UserError, write_output
 
 Picture = str | Path | Image.Image
+GridRow = tuple[str, Sequence[Picture], Picture, Sequence[Picture]]  # a title, a context, a query, and results
 FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF"]
 with suppress(ImportError):  # the toy runs without it
     from pillow_heif import register_heif_opener
@@ -188,9 +188,7 @@ def sheet(headings: Sequence[str], rows: Sequence[tuple[str, Sequence[Sequence[I
     return canvas
 
 
-def grid(rows: Sequence[tuple[str, Any, Picture, Sequence[Picture]]], heading: str, size: int) -> Image.Image:
-    """A sheet of a (title, context, query, results) in each row."""
-
+def grid(rows: Sequence[GridRow], heading: str, size: int) -> Image.Image:
     def show(*groups: Sequence[Picture]) -> list[list[Image.Image]]:
         return [to_pil(read_images(group, size)) if group else [] for group in groups]
 

@@ -1,4 +1,13 @@
-"""A listing of image files. An image is a number from here on: its row in that listing."""
+"""A listing of image files. An image is a number from here on: its row in that listing.
+
+A photo is known again in five ways, from the cheapest to the loosest:
+
+    stamp      a hash of its file's path, size and times, which tells without a reading that it has not changed
+    digest     a hash of its file's bytes; it decides the split, and a checkpoint keeps it
+    key        the digest, plus the number of a part where one file holds several pictures; the cache goes by it
+    thumbnail  118 numbers of its looks, which a retagged, converted or resized copy shares (duplicates.py)
+    item       the thing that it shows, where a table says that several photos show one
+"""
 
 import copy
 import os
@@ -43,7 +52,7 @@ class Files:
         first: dict[object, int] = {}
         self.items = np.array([first.setdefault(x[2:], row) if x.item else row for row, x in enumerate(entries)])
         self.parts = np.zeros(len(entries), np.int64)  # above zero where a row is a part of its file: see `crop`
-        # `Cache.read` fills these in: hashes of each file's size and times, of its bytes, and of its looks.
+        # `Cache.read` fills these in.
         self.stamps = np.zeros(len(entries), np.int64)
         self.digests = np.zeros(len(entries), np.int64)
         self.thumbnails = np.zeros((len(entries), CELLS), np.uint8)

@@ -9,7 +9,8 @@ import numpy as np
 from model import setting
 from nanovicis.checkpoint import Checkpoint
 from nanovicis.cli import flag
-from nanovicis.datasets.duplicates import Seen
+from nanovicis.datasets.concept_tree import Tree
+from nanovicis.datasets.duplicates import TrainedOn
 from nanovicis.datasets.feature_cache import Cache
 from nanovicis.datasets.listing import Classes, Files
 from nanovicis.distributed import print0
@@ -41,52 +42,54 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Past:
+class CheckpointData:
     """A fine-tune inherits `seen`; a score also `concepts`; a resume also `photos` and `listed`."""
 
-    seen: Seen = field(default_factory=Seen)  # the photos that the model has learned from
+    seen: TrainedOn = field(default_factory=TrainedOn)  # the photos that the model has learned from
     concepts: dict[str, list[str]] = field(default_factory=dict)  # each with its instantiations
     photos: dict[str, np.ndarray] | None = None  # the digests of those that the run trains on, by class
     listed: np.ndarray | None = None  # and of all that its folder held
 
 
-def open_source(source: Source, checkpoint: Checkpoint | None, cache: Cache, use: str) -> tuple[Source, Past]:
+def open_source(source: Source, checkpoint: Checkpoint | None, cache: Cache, use: str) -> tuple[Source, CheckpointData]:
     """The checkpoint's `use` is "fine-tune", "score" or "resume". A fine-tune that names a dataset starts afresh."""
-    name = source.dataset or (checkpoint["dataset"] if checkpoint else "toy")
+    name = source.dataset or (checkpoint.dataset if checkpoint else "toy")
     unused = [] if name == "table" else ["table", "attributes"]
     unused += ["hierarchy", "as_tree"] if name in ("toy", "photos", "table") else []
     for option in filter(vars(source).get, unused):
         raise UserError(f"--dataset {name} takes no {flag(option)}: change one of them.")
     if not checkpoint:
-        return replace(source, dataset=name, data=source.data or Path("data", name)), Past()
+        return replace(source, dataset=name, data=source.data or Path("data", name)), CheckpointData()
 
-    home, concepts = Path(checkpoint["data"]), checkpoint["tree"]
+    home, concepts = Path(checkpoint.data), checkpoint.tree
     root = source.data or (Path("data", name) if use == "fine-tune" and source.dataset else home)
-    name = checkpoint["dataset"] if use == "resume" else name
+    name = checkpoint.dataset if use == "resume" else name
     source = replace(source, dataset=name, data=root)
-    if name != "toy" and (checkpoint.get("fingerprint") or checkpoint["seen"].without_thumbnail):
-        from nanovicis.extras.legacy import find_seen_photos
+    if name != "toy" and (checkpoint.fingerprint or checkpoint.seen.without_thumbnail):
+        from nanovicis.extras.legacy_photos import find_seen_photos
 
         find_seen_photos(checkpoint, [root, home], cache)
 
-    is_same = name == checkpoint["dataset"] and (use != "fine-tune" or root.resolve() == home.resolve())
+    is_same = name == checkpoint.dataset and (use != "fine-tune" or root.resolve() == home.resolve())
     if is_same:
-        source = replace(source, table=source.table or [root / path for path in checkpoint["tables"]])
+        source = replace(source, table=source.table or [root / path for path in checkpoint.tables])
     elif use == "fine-tune" or name in ("photos", "table"):
         concepts = {}
-    if is_same and use == "fine-tune":
-        from nanovicis.extras.hierarchies import inherited
+    if is_same and use == "fine-tune":  # it reads the concepts anew, but with the options that those were read with
+        from nanovicis.extras.hierarchies import is_own_tree
 
-        source, concepts = inherited(source, concepts)
-    past = Past(checkpoint["seen"], concepts)
-    if use != "resume" or (training := checkpoint["training"])["photos"] is None:
+        source = replace(source, as_tree=True, attributes=source.attributes or list(concepts))
+        if name in ("toy", "photos", "table") or source.hierarchy or is_own_tree(name, Tree(concepts)):
+            concepts = {}
+    past, training = CheckpointData(checkpoint.seen, concepts), checkpoint.training
+    if use != "resume" or not training or training.photos is None:
         return source, past
-    photos = {label: digests.numpy().copy() for label, digests in training["photos"].items()}
-    listed = None if training["listed"] is None else training["listed"].numpy().copy()  # the file's map must not last
+    photos = {label: digests.numpy().copy() for label, digests in training.photos.items()}
+    listed = None if training.listed is None else training.listed.numpy().copy()  # the file's map must not last
     return source, replace(past, photos=photos, listed=listed)
 
 
-def resumed_files(listed: Files, past: Past) -> Files:
+def resumed_files(listed: Files, past: CheckpointData) -> Files:
     """The very photos that a run began with, in their order and their classes of then."""
     rows = listed.rows()
     if not past.photos:

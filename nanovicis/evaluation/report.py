@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nanovicis.datasets.attributes import Attributes, Concept
 from nanovicis.datasets.concept_tree import Tree
 from nanovicis.distributed import on_rank0, print0
 from nanovicis.files import write_json
@@ -68,9 +69,11 @@ def tree_rows(name: str, tree: Tree, score: Callable[[Results], Scores], results
     return {row: with_intervals(score, some) for row, some in parts.items()}
 
 
-def attribute_rows(name: str, benchmark: Any, results: dict[str, Results]) -> dict[str, Scores]:
-    """For an `AttributeBenchmark`: a row for the model, one for each of its concepts, each control's, and chance."""
-    table, concepts, ours = benchmark.table, benchmark.concepts, results.pop("model")
+def attribute_rows(
+    name: str, table: Attributes, concepts: list[Concept], results: dict[str, Results]
+) -> dict[str, Scores]:
+    """A row for the model, one for each of the concepts, each control's, and chance."""
+    ours = results.pop("model")
     rows = {name: with_intervals(mean_scores, ours)}
     for concept in ours if 1 < len(ours) <= 10 else ():
         row = rows[f"  {table.title(concept)}"] = with_intervals(mean_scores, {concept: ours[concept]})
@@ -129,7 +132,7 @@ class Report:
         write_json(path, next(iter(rows.values())) | table, "score")
 
 
-def publish(report: Report, path: Path | None, briefly: bool = False) -> None:
+def print_and_save(report: Report, path: Path | None, briefly: bool = False) -> None:
     print0(str(report.in_brief() if briefly else report))
     if path:
         on_rank0(lambda: report.save(path))

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from nanovicis.datasets.duplicates import Seen
+from nanovicis.datasets.duplicates import TrainedOn
 from nanovicis.datasets.feature_cache import Cache, Images
 from nanovicis.datasets.listing import Files
 from nanovicis.distributed import leave_out
@@ -14,7 +14,7 @@ from nanovicis.networks.frozen import Frozen
 PROBES = 300  # held-out photos by which the usual distance to another class is measured
 
 
-def without_bursts(held_out: Files, listed: Files, seen: Seen, frozen: Frozen, cache: Cache) -> Files:
+def without_bursts(held_out: Files, listed: Files, seen: TrainedOn, frozen: Frozen, cache: Cache) -> Files:
     """Two photos of a class are near-duplicates if their unit features are nearer than half the median distance from a
     photo to the nearest one of another class. A held-out one goes if the other was seen, or comes earlier."""
     if len(seen.digests):

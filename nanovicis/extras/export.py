@@ -27,20 +27,27 @@ def write_export(flags: dict[str, Any]) -> None:
     if not export.out or export.out.exists() or export.out.suffix == ".safetensors":
         raise UserError("Give --out the name of a .pt file that does not exist yet.")
     checkpoint = load_checkpoint(export.ckpt, kind=None)
-    config = replace(checkpoint["config"], **{role: flags[role] for role in ROLES if role in flags})
+    config = replace(checkpoint.config, **{role: flags[role] for role in ROLES if role in flags})
     frozen = Frozen(config, Compute(torch.device("cpu")), checkpoint).state_dict()
+    held: dict[str, Any]
     held = {role: "(in the checkpoint)" for role in ROLES if frozen[role]["layout"] and frozen[role]["weights"]}
-    checkpoint |= {
+    contents = {
         "format": FORMAT,
+        "kind": checkpoint.kind,
+        "preset": checkpoint.preset,
         "config": asdict(replace(config, **held)),
+        "weights": checkpoint.weights,
         "frozen": frozen,
-        "data": f"data/{checkpoint['dataset']}",
-        "tables": [Path(table).name if Path(table).is_absolute() else table for table in checkpoint["tables"]],
-        "seen": replace(checkpoint["seen"], thumbnails=0 * checkpoint["seen"].thumbnails).state_dict(),
+        "dataset": checkpoint.dataset,
+        "data": f"data/{checkpoint.dataset}",
+        "tables": [Path(table).name if Path(table).is_absolute() else table for table in checkpoint.tables],
+        "tree": checkpoint.tree,
+        "concepts": {key: x for key, x in checkpoint.concepts.items() if key != "examples"},  # those tell some labels
+        "seen": replace(checkpoint.seen, thumbnails=0 * checkpoint.seen.thumbnails).state_dict(),
+        "fingerprint": checkpoint.fingerprint,
     }
-    checkpoint.get("concepts", {}).pop("examples", None)  # they tell some photos' labels
     with atomic_write(export.out) as file:
-        torch.save({key: x for key, x in checkpoint.items() if key not in ("training", "path")}, file)
+        torch.save(contents, file)
     print(f"Wrote {export.out} ({export.out.stat().st_size / 1e6:.1f} MB)")
     if config.autoencoder == "linear":
         print("It holds the principal components of its training photos, and those can show the photos.")

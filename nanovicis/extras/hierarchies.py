@@ -1,9 +1,7 @@
 """Trees beyond the paper's path: a fine-tune's, one over another dataset's classes, and folders that are splits."""
 
-import os
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import replace
 from itertools import combinations
 
 from nanovicis.datasets.concept_tree import (
@@ -16,28 +14,19 @@ from nanovicis.datasets.concept_tree import (
     is_wnid,
     lineage,
 )
-from nanovicis.datasets.duplicates import Seen
-from nanovicis.datasets.folders import ANY_FOLDERS, SPLIT, find_splits
+from nanovicis.datasets.duplicates import TrainedOn
+from nanovicis.datasets.folders import ANY_FOLDERS, SPLIT, splits_of
 from nanovicis.datasets.listing import Classes, Files
-from nanovicis.datasets.sources import Source
 from nanovicis.distributed import on_rank0
 from nanovicis.files import UserError
 
 
-def inherited(source: Source, concepts: dict[str, list[str]]) -> tuple[Source, dict[str, list[str]]]:
-    """A fine-tune on a checkpoint's own folder reads its concepts anew, but with the options that those were read with.
-
-    So it keeps a tree that is not its classes' own: that came from a --hierarchy, which the files cannot tell again.
-    Nor can they tell that all of ImageNet was given WordNet's.
-    """
-    source = replace(source, as_tree=True, attributes=source.attributes or list(concepts))
-    if source.dataset in ("toy", "photos", "table") or source.hierarchy:
-        return source, {}
-    classes = Tree(concepts).classes
-    if set(classes) == set(imagenet_classes().values()):
-        return source, concepts
-    own = on_rank0(lambda: (from_wordnet if source.dataset == "imagenet" else from_folders)(classes))
-    return source, {} if own.restrict(classes).children == concepts else concepts
+def is_own_tree(dataset: str, tree: Tree) -> bool:
+    """Whether a run's files gave it this tree, and not a --hierarchy. All of ImageNet no longer gives WordNet's."""
+    if set(tree.classes) == set(imagenet_classes().values()):
+        return False
+    own = on_rank0(lambda: (from_wordnet if dataset == "imagenet" else from_folders)(tree.classes))
+    return own.restrict(tree.classes).children == tree.children
 
 
 def place(tree: Tree, wnid: str) -> str | None:
@@ -89,10 +78,6 @@ def like_splits(classes: Collection[str], has_splits: bool) -> list[str]:
     return [first, next(folder for folder in top if folder != first)]
 
 
-def splits_of(files: Files) -> dict[str, str]:
-    return find_splits(list(map(os.fsdecode, files.names)))
-
-
 def refuse_splits(files: Files) -> None:
     """Folders that may be splits must not become concepts."""
     classes = [label for label in files.classes if label]
@@ -104,7 +89,7 @@ def refuse_splits(files: Files) -> None:
         )
 
 
-def refuse_training_photos(files: Files, seen: Seen) -> None:
+def refuse_training_photos(files: Files, seen: TrainedOn) -> None:
     """The authors' file does not say which photos it learned from, so any train/ may hold some."""
     if not len(seen.digests) and splits_of(files):
         raise UserError(f"The model may have been trained on {files.root}: add the val folder beside its train.")

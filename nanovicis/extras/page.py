@@ -90,13 +90,15 @@ def build(sampler: Any, request: Any) -> gr.Blocks:
     sampler = sampler.with_gallery(request.gallery or (retrieves and request.web))
     try:
         is_listed = retrieves and not request.gallery
-        files = sampler.gallery.images.files if is_listed else sampler.cache.read(list_images(request.web))
+        files = sampler.decoder.images.files if is_listed else sampler.cache.read(list_images(request.web))
         paths = {files.digests[row]: files.path(row) for row in files.rows()}
     except UserError as error:  # pictures can still be dropped in
         print(complaint := str(error))
     mixed = sorted(paths)  # digests are as good as random
     pages = [mixed[start : start + PAGE] for start in range(0, len(mixed) or 1, PAGE)]
-    known = zip(sampler.known.get("names", ()), sampler.known.get("examples", ()), strict=False)
+    known = zip(
+        sampler.concept_prototypes.get("names", ()), sampler.concept_prototypes.get("examples", ()), strict=False
+    )
     examples = {name: x.tolist() for name, x in known if set(x.tolist()) <= paths.keys()}
     examples = {"(empty)": []} | (examples or {"(any five)": mixed[:5]})
 
@@ -122,9 +124,11 @@ def build(sampler: Any, request: Any) -> gr.Blocks:
                 raise UserError("A set needs two or more pictures, and a query: click on some.")
             prompts = [sampler.prompt(context, *query) for context, query in pairs]
             note = "\n".join(str(sampler.concept(prompt) or "") for prompt in prompts)
-            plain = sampler.gallery.neighbours(chosen[0], *chosen[1], request.samples) if retrieves else []
-            results = []
-            for result in sampler.stream(prompts, request.samples, request.guidance, seed):
+            inputs, gallery, plain, results = [x for some in chosen for x in some], sampler.decoder, [], []
+            if retrieves:
+                plain = gallery.photos(gallery.neighbours(prompts[0].features, gallery.copies(inputs), request.samples))
+            latents = sampler.latents(prompts, request.samples, request.guidance, seed)
+            for result in sampler.decoder.pictures(latents, prompts, inputs):
                 results.append(captioned(result))
                 if is_slow:
                     yield note, results, []
@@ -132,7 +136,7 @@ def build(sampler: Any, request: Any) -> gr.Blocks:
         except UserError as error:
             yield str(error), [], []
 
-    idea = IDEA.format(sampler.known.get("relation", "varies over the kinds of"))
+    idea = IDEA.format(sampler.concept_prototypes.get("relation", "varies over the kinds of"))
     parts = ["Set", "Query"] if retrieves else ["Set", "Query", "Second set", "Second query"]
     with gr.Blocks(analytics_enabled=False, title="nanoVICIS") as blocks, gr.Row():
         chosen, seed = gr.State(fill([[] for _ in parts], 0, [*examples][1:])), gr.State(request.seed)

@@ -38,6 +38,9 @@ class PCA(Network):
     def encode(self, points: Tensor) -> Tensor:
         return ((points - self.mean) @ self.axes)[..., None, None]
 
+    def decode(self, latents: Tensor) -> Tensor:
+        raise UserError("Preset `retrieval` shows real photos: give it a --gallery to find them in.")
+
 
 class LinearAutoencoder(PCA):
     """The components of pixels, as in eigenfaces. Its pictures are soft, and show only what is aligned in the data."""

@@ -1,30 +1,46 @@
 """Preset `retrieval`: the flow generates a feature, and the real photo nearest to it is shown."""
 
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from itertools import islice, zip_longest
-from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from model import VICIS
 from nanovicis.datasets.duplicates import IN_ANY_CELL, are_alike
 from nanovicis.datasets.feature_cache import Images
-from nanovicis.datasets.images import Picture, grid, open_image, thumbnail, to_pil
-from nanovicis.evaluation.neighbours import Index
+from nanovicis.datasets.images import GridRow, Picture, grid, open_image, thumbnail, to_pil
+from nanovicis.decoder import Prompt
+from nanovicis.evaluation.neighbours import Excluded, Index
+from nanovicis.files import UserError
+from nanovicis.naming import ConceptSpace
 
 
 class Gallery:
-    """It stands in for the decoder. A result is the row of a photo."""
+    """A `Decoder` that finds photos. Within it, a result is the row of a photo."""
 
-    def __init__(self, images: Images, is_varied: bool = True):
-        """If it `is_varied`, a photo that was found makes way for the next best. A score takes each result alone."""
+    def __init__(self, images: Images, space: ConceptSpace, pull: float = 0):
         self.images = images
-        self.is_varied = is_varied
+        self.space = space
+        self.pull = pull
         self.thumbnails = torch.from_numpy(images.files.thumbnails)
+
+    def pictures(
+        self, latents: Iterable[Tensor], prompts: list[Prompt], inputs: Sequence[Picture]
+    ) -> Iterator[Image.Image]:
+        """None is one of the inputs, and a photo that was found makes way for the next best."""
+        if len(prompts) > 1:
+            raise UserError("Preset `retrieval` finds photos for one query: give one --context and one --query.")
+        if chunks := list(latents):
+            yield from self.photos(self.varied(self.scores(torch.cat(chunks), prompts[0], [self.copies(inputs)])))
+
+    def find(
+        self, latents: Tensor, prompt: Prompt, excluded: Excluded, right_tokens: Tensor | None = None
+    ) -> np.ndarray:
+        """For a score, which takes each result alone: the row of each latent's best photo."""
+        return self.by_latent.rows[self.scores(latents, prompt, excluded, right_tokens).argmax(1).numpy()]
 
     @cached_property
     def by_latent(self) -> Index:
@@ -55,55 +71,58 @@ class Gallery:
 
         return list(islice(filter(is_new, rows), count))
 
-    def neighbours(self, context: Sequence[Picture], query: Picture, count: int) -> list[Image.Image]:
-        """The photos nearest to a query, with no model and no set. None is an input."""
-        frozen = self.images.frozen
-        feature = frozen.last_layer(frozen.features(frozen.encoder.read([query])))
-        ranked = self.by_feature.neighbours(feature, [self.copies([*context, query])], len(self.images.rows))
-        return self.pictures(self.first(ranked[0], count, ()))
+    def neighbours(self, feature: Tensor, excluded: list[int], count: int) -> list[int]:
+        """The rows nearest to a query's feature (1, D), with no model and no set."""
+        [ranked] = self.by_feature.neighbours(self.images.frozen.last_layer(feature), [excluded], len(self.images.rows))
+        return self.first(ranked, count, ())
 
-    def grid(self, rows: Sequence[Any], heading: str) -> Image.Image:
-        """The last of the rows that have one query stands above its plain neighbours, to show what the set changed."""
-        shown = []
+    def grid(self, rows: Sequence[GridRow], heading: str = "retrieval: nearest real photos") -> Image.Image:
+        """The last of the rows that have one query stands above its nearest photos, to show what the set changed."""
+        frozen, shown = self.images.frozen, []
         for (title, context, query, found), following in zip_longest(rows, rows[1:]):
             shown.append((title, context, query, found))
             if not following or following[2] != query:
-                shown.append(("plain neighbours", [], query, self.neighbours(context, query, len(found))))
-        return grid(shown, heading, self.images.frozen.config.image_size)
+                feature = frozen.features(frozen.encoder.read([query]))
+                nearest = self.neighbours(feature, self.copies([*context, query]), len(found))
+                shown.append(("nearest, with no model", [], query, self.photos(nearest)))
+        return grid(shown, heading, frozen.config.image_size)
 
-    def pull(self, sampler: Any, prompt: Any) -> Tensor:
+    def scores(self, latents: Tensor, prompt: Prompt, excluded: Excluded, right_tokens: Tensor | None = None) -> Tensor:
+        """How well each photo suits each of a prompt's latents (B * samples, photos). Each query has `excluded` rows.
+
+        If the sets are a control's wrong ones, `right_tokens` are those that they replace.
+        """
+        samples = len(latents) // len(prompt.features)
+        scores = self.by_latent.similarities(latents, [rows for rows in excluded for _ in range(samples)])
+        if self.pull:
+            costs = self.pull_costs(prompt, prompt.tokens if right_tokens is None else right_tokens)
+            scores -= costs.repeat_interleave(samples, dim=0)
+        return scores
+
+    def pull_costs(self, prompt: Prompt, right_tokens: Tensor) -> Tensor:
         """Departure: a cost (B, photos) for each photo's distance from each query, in the set's space.
 
         The flow generates only features like those that it trained on, whereas Eq. 1 also places a new class. It tells
         little of a query that is unlike the whole set, so the cost is scaled by that likeness. Distances are in units
         of the gallery's spread.
         """
-        directions, features = sampler.span(prompt.tokens), prompt.features
-        photos = torch.cat([sampler.locate(directions, self.images.features(x)) for x in self.by_latent.parts], dim=1)
-        queries = sampler.locate(directions, features).diagonal().T[:, None]  # (B, 1, K), each under its own set
+        coordinates = partial(self.space.coordinates_from_features, self.space.directions_from_tokens(prompt.tokens))
+        photos = torch.cat([coordinates(self.images.features(rows)) for rows in self.by_latent.parts], dim=1)
+        queries = coordinates(prompt.features).diagonal().T[:, None]  # (B, 1, K), each under its own set
         spread = photos.var(1, correction=0).sum(1, keepdim=True).sqrt().clamp(min=1e-9)
-        tokens = prompt.tokens if prompt.right_tokens is None else prompt.right_tokens
-        likeness = torch.cosine_similarity(tokens.flatten(1, 2).cpu(), features[:, None].cpu(), dim=2).amax(1)[:, None]
-        return sampler.config.pull * likeness.clamp(min=0) * (photos - queries).norm(dim=2) / spread
+        cosines = torch.cosine_similarity(right_tokens.flatten(1, 2).cpu(), prompt.features[:, None].cpu(), dim=2)
+        likeness = cosines.amax(1, keepdim=True).clamp(min=0)
+        return self.pull * likeness * (photos - queries).norm(dim=2) / spread
 
-    def find(self, sampler: Any, prompt: Any, latents: Tensor) -> Tensor:
-        """The row of a photo for each of the latents (B * samples, C, 1, 1) that a `Sampler` made of a `Prompt`."""
-        index, samples = self.by_latent, len(latents) // len(prompt.features)
-        excluded = [rows for rows in prompt.excluded or [[]] * len(prompt.features) for _ in range(samples)]
-        scores = index.similarities(latents, excluded)
-        if sampler.config.pull and isinstance(sampler.model, VICIS):
-            scores -= self.pull(sampler, prompt).repeat_interleave(samples, dim=0)
-        return torch.tensor(self.choose(scores))
-
-    def choose(self, scores: Tensor) -> list[int]:
-        """The row of the best photo for each of the scores (results, photos)."""
+    def varied(self, scores: Tensor) -> list[int]:
+        """The row of the best photo for each of the scores (results, photos). A repeat is the last resort."""
         rows = self.by_latent.rows
-        for i, score in enumerate(scores if self.is_varied else ()):
+        for i, score in enumerate(scores):
             is_repeat = np.isin(rows, self.like(self.thumbnails[rows[score.argmax()]]))
-            scores[i + 1 :, torch.from_numpy(is_repeat)] -= 1000  # a repeat is the last resort
+            scores[i + 1 :, torch.from_numpy(is_repeat)] -= 1000
         return rows[scores.argmax(1).numpy()].tolist()
 
-    def pictures(self, rows: Sequence[int]) -> list[Image.Image]:
+    def photos(self, rows: Sequence[int]) -> list[Image.Image]:
         """Each has its file in info["path"]."""
         pictures = to_pil(self.images.pictures(rows, self.images.frozen.config.image_size))
         for row, picture in zip(rows, pictures, strict=True):

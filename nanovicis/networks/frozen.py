@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanovicis.checkpoint import Checkpoint
 from nanovicis.files import UserError
 from nanovicis.hardware import Compute
 from nanovicis.networks.base import Network, Pixels, restore
@@ -27,7 +28,7 @@ def make_network(name: str, config: Config, role: str) -> Network:
         case "toy", _:
             return Autoencoder(config.image_size, config.latent_channels, config.fit_steps)
         case "toy-1", _:
-            from nanovicis.extras.legacy import CellAutoencoder
+            from nanovicis.extras.legacy_networks import CellAutoencoder
 
             return CellAutoencoder(config.latent_channels)
         case "released", _:
@@ -49,10 +50,10 @@ def make_network(name: str, config: Config, role: str) -> Network:
     return VAE.load(name, config.image_size)
 
 
-def reopen(checkpoint: dict[str, Any], config: Config, role: str) -> Network:
+def reopen(checkpoint: Checkpoint, config: Config, role: str) -> Network:
     """A checkpoint's frozen network. `config` may name it otherwise, as long as its weights are the same."""
-    name, stored, path = getattr(config, role), checkpoint["frozen"][role], checkpoint["path"]
-    is_renamed = name != (old_name := getattr(checkpoint["config"], role))
+    name, stored, path = getattr(config, role), checkpoint.frozen[role], checkpoint.path
+    is_renamed = name != (old_name := getattr(checkpoint.config, role))
     if stored["weights"] and not is_renamed:
         published = partial(DINOv2 if role == "encoder" else VAE, stored["layout"])
         make = published if stored["layout"] else partial(make_network, name, config, role)
@@ -75,7 +76,7 @@ def reopen(checkpoint: dict[str, Any], config: Config, role: str) -> Network:
 
 
 class Frozen:
-    def __init__(self, config: Config, compute: Compute, checkpoint: dict[str, Any] | None = None):
+    def __init__(self, config: Config, compute: Compute, checkpoint: Checkpoint | None = None):
         """`self.config` has the sizes that the networks state."""
 
         def network(role: str) -> Any:
@@ -97,7 +98,7 @@ class Frozen:
         self.autoencoder.requires_grad_(False).eval().to("cpu" if self.retrieves else self.device)  # as the loader's
         self.outputs: dict[str, Any] = {}  # by role, where the cache keeps what it makes
         # What a run reads off its training photos' features: their mean and deviation.
-        self.fitted: dict[str, Any] = deepcopy(checkpoint["frozen"].get("fitted", {})) if checkpoint else {}
+        self.fitted: dict[str, Any] = deepcopy(checkpoint.frozen.get("fitted", {})) if checkpoint else {}
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint keeps of each network: its weights too, unless the hub has them by its name."""
