@@ -21,9 +21,9 @@ import torch
 from torch import Tensor
 
 from model import Batch
-from nanovicis.datasets.attributes import Attributes, Concept, Values, label_rows
+from nanovicis.datasets.attributes import Attributes, Concept, Values, from_children, label_rows
 from nanovicis.datasets.concept_tree import Tree, from_folders
-from nanovicis.datasets.duplicates import TrainedOn, distinct, without_near_duplicates
+from nanovicis.datasets.duplicates import TrainedOn, distinct, refuse_overlapping_folders, without_near_duplicates
 from nanovicis.datasets.feature_cache import Cache, Images, Output
 from nanovicis.datasets.folders import list_classes
 from nanovicis.datasets.hierarchy import given_hierarchy, imagenet_tree
@@ -301,10 +301,11 @@ def read(source: Source, past: CheckpointData, split: str = "train") -> Dataset:
             from nanovicis.extras.tables import read_table
 
             files, concepts = read_table(source, past.concepts)
-        case "photos":  # no labels: a new run makes its own, and holds nothing out
+        case "photos":  # no labels: a step of train.py guesses some, and the run is then a table's
             from nanovicis.extras.labels import list_photos
 
-            files, concepts = list_photos(root, past.concepts)
+            concepts = from_children(past.concepts)  # a run of format 5 may have kept its guesses to itself
+            files = list_photos(root, is_new_run=split == "train" and not concepts)
         case _:
             raise UserError(f"There is no --dataset {source.dataset}: choose one of those that --help names.")
     return Dataset(source, files, files.of_split("train"), files.of_split("val"), concepts, past.seen)
@@ -339,8 +340,9 @@ def for_training(dataset: Dataset, past: CheckpointData, cache: Cache, outputs: 
     readable = cache.read(files, outputs)
     unique = distinct(readable, is_tree)
     if past.photos is not None:  # a resumed run trains on the photos that it began with
-        dataset = replace(dataset, train=resumed_files(readable.of_split("train"), past))
+        dataset = replace(dataset, train=resumed_files(readable.of_split("train"), past, dataset.source))
     else:
+        refuse_overlapping_folders(unique)
         train = hash_split(unique.of_split("train"), dataset.seen, by_class=is_tree)
         dataset = trainable(replace(dataset, train=train), hold_out)
         if isinstance(dataset.concepts, Tree):
@@ -409,13 +411,14 @@ def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
 
         refuse_training_photos(files, seen)
     files = cache.read(files, cache.outputs(frozen, latents=False) if is_val else [])  # else most are not needed
-    files = without_near_duplicates(seen.unseen(distinct(files, isinstance(dataset.concepts, Tree))), seen)
+    refuse_overlapping_folders(files := distinct(files, isinstance(dataset.concepts, Tree)))
+    files = without_near_duplicates(seen.unseen(files), seen)
     if not files.classes:
         raise UserError(
             f"{files.root} has no held-out photo that is new to the model: give --data other photos with true labels, "
             "and their --dataset, such as folder or table."
         )
-    if dataset.source.is_folder and not dataset.source.keep_bursts:
+    if dataset.source.dataset != "imagenet" and not dataset.source.keep_bursts:
         from nanovicis.extras.bursts import without_bursts
 
         files = without_bursts(files, dataset.files, seen, frozen, cache)

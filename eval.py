@@ -44,12 +44,13 @@ from nanovicis.evaluation.report import (
     attribute_rows,
     entropy,
     mean,
+    mean_scores,
     print_and_save,
     tree_rows,
     verdict,
     with_intervals,
 )
-from nanovicis.files import UserError, is_ours, refuse_overwriting
+from nanovicis.files import UserError, refuse_overwriting
 from nanovicis.hardware import pick_device
 from sample import Inference, Sampler
 from toy.judge import moved_pictures, toy_judge
@@ -373,8 +374,6 @@ def evaluate(sampler: Sampler, dataset: Dataset, scoring: Scoring) -> Report:
     report.title += f"; judge: {judge.name if judge else 'the labels of the retrieved photos'}"
     if not dataset.is_toy:
         report.notes += dataset.seen.doubts()
-    if any(map(is_ours, dataset.source.table)):
-        report.notes.append("The table is still as a run guessed it, so agreeing with it says little.")
     if scoring.episode_fraction < 1:
         report.notes.append("A short run gets a short score: eval.py gives the whole one.")
     return report
@@ -420,7 +419,9 @@ def score_attributes(
         if concepts:
             benchmark = AttributeBenchmark(concepts, sets, images, scoring)
             results = run_trials(sampler, benchmark, judge, dataset.is_toy)
-            report.title = benchmark.title
+            if not report.rows:  # the headline
+                report.title = benchmark.title
+                report.notes.append(verdict(mean_scores, results, len(images.rows) / benchmark.classes))
             report.rows |= attribute_rows(name, sets.table, concepts, results)
     return report
 

@@ -155,6 +155,16 @@ def test_two_steps_are_nearer_the_true_path_than_twice_as_many_of_eulers():
     assert error(8, adams_bashforth) < error(16, lambda field: field) < error(8, lambda field: field)
 
 
+def test_two_steps_follow_a_velocity_that_changes_evenly_through_a_long_last_step():
+    def arrives(predict_target):  # the velocity is the time
+        config = replace(SMALL, two_step=True, keep_brightness=False, flow_steps=50, predict_target=predict_target)
+        model = SimpleNamespace(eval=lambda: SimpleNamespace(generator=lambda x, t, _: t[:, None]))
+        sampler = Sampler(model, SimpleNamespace(config=config, compute=CPU), None)
+        return sampler.flow([torch.ones(1, 1)], torch.zeros(1, 1), 1).item()
+
+    assert [arrives(True), arrives(False)] == pytest.approx([0.5 - 0.5 / 50**2] * 2, abs=1e-6)  # the first is Euler's
+
+
 def test_the_guidance_terms_of_two_queries_add_up():
     conditions = [torch.tensor([[1.0, 0], [2, 0]]), torch.tensor([[0.0, 10], [0, 20]])]  # each for two samples
     field = guided(lambda _, __, condition: condition + 0.5, conditions, 3)

@@ -45,7 +45,7 @@ from nanovicis.hardware import Compute, limit_threads, pick_device, should_compi
 from nanovicis.muon import Muon
 from nanovicis.naming import concept_prototypes
 from nanovicis.networks.frozen import Frozen
-from nanovicis.presets import FOR_GUESSES, FOR_TABLES, PRESETS, RELEASED, Config, suitable_steps
+from nanovicis.presets import FOR_TABLES, PRESETS, RELEASED, Config, suitable_steps
 from nanovicis.run import (
     PeriodicTasks,
     Run,
@@ -249,28 +249,29 @@ def prepare(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Pa
     """It gives the preset, the split dataset, and its images with their frozen networks."""
     resumed, cache = start.training if start else None, Cache(run.cache)
 
-    # List the data. A hopeless run is refused here, before anything slow.
+    # List the data, and settle the settings.
     source, past = open_source(from_flags(Source, flags), start, cache, "resume" if resumed else "fine-tune")
     dataset = on_rank0(lambda: parts.read(source, past))
-    needs_labels = False
-    if (source.is_folder or source.dataset == "photos") and not resumed:
-        from nanovicis.extras import labels
-
-        needs_labels = labels.lacks_concepts(dataset)
+    must_guess = not resumed and lacks_labels(dataset)
     preset = run.model or (start.preset if start else DEFAULT_PRESETS.get(source.dataset, "retrieval"))
-    config = settings(flags, preset, defaults(preset, source.dataset, needs_labels), start)
+    config = settings(flags, preset, defaults(preset, "table" if must_guess else source.dataset), start)
     compute = training_compute(run, preset, config, resumed)
-    usable = dataset if resumed or needs_labels else trainable(dataset, config.hold_out)
+    if must_guess:  # Departure: a step writes a table of guesses, and from here on the run is that table's
+        from nanovicis.extras.labels import guess_labels
+
+        source = guess_labels(source, dataset.files, config, compute, start, cache, run.out)
+        dataset, config = on_rank0(lambda: parts.read(source, past)), replace(config, final_score=False)
+
+    # Refuse a hopeless run, before anything slow.
+    usable = dataset if resumed else trainable(dataset, config.hold_out)
     config = replace(config, steps=config.steps or suitable_steps(len(usable.train.rows())))
-    if isinstance(usable.concepts, Tree) and not (resumed or needs_labels):
+    if isinstance(usable.concepts, Tree) and not resumed:
         print0(usable.concepts.outline())
 
-    # Load the frozen networks, and run them on each photo once. The toy's must first be fitted.
+    # Load the frozen networks, run them on each photo once, and split the photos.
     frozen = frozen_networks(flags, config, compute, start)
-    must_fit = not start and hasattr(frozen.autoencoder, "fit")
+    must_fit = not start and hasattr(frozen.autoencoder, "fit")  # then it can give no latents yet
     outputs = [] if must_fit and not frozen.retrieves else cache.outputs(frozen, latents=True)
-    if needs_labels:
-        dataset = labels.with_labels(dataset, frozen, cache, outputs, run.out / "metadata.csv")
     dataset = for_training(dataset, past, cache, outputs, config.hold_out)
 
     # Fit what has to be, on the training images alone.
@@ -284,10 +285,17 @@ def prepare(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Pa
     return preset, dataset, images
 
 
-def defaults(preset: str, dataset: str, needs_labels: bool = False) -> Config:
+def lacks_labels(dataset: Dataset) -> bool:
+    if not (dataset.source.is_folder or dataset.source.dataset == "photos"):
+        return False
+    from nanovicis.extras.labels import needs_labels
+
+    return needs_labels(dataset.source, dataset.train, dataset.concepts)
+
+
+def defaults(preset: str, dataset: str) -> Config:
     """The preset, as it suits a dataset."""
-    variants = FOR_GUESSES if needs_labels else FOR_TABLES if dataset == "table" else {}
-    config = (PRESETS | variants).get(preset, RELEASED)
+    config = (PRESETS | FOR_TABLES if dataset == "table" else PRESETS).get(preset, RELEASED)
     factor = STEPS_FACTOR if dataset == "toy" else 1
     return replace(config, steps=round(factor * config.steps), fit_steps=round(factor * config.fit_steps))
 

@@ -8,7 +8,6 @@ A setting that concerns only the machine, or that a run lacks, makes no differen
 
 import argparse
 import csv
-import glob
 import json
 import re
 import statistics
@@ -24,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from experiments.study import save_figure
 from nanovicis.cli import run_script
 from nanovicis.evaluation.report import aligned
-from nanovicis.files import UserError, refuse_overwriting
+from nanovicis.files import UserError, expanded, refuse_overwriting
 
 CURVES = {"held_out_loss": "held-out loss", "set_gain": "set gain", "directions": "distinct directions"}
 IGNORED = {"seed", "micro_sets", "recompute", "use_gpu", "threads", "step_threads"}
@@ -98,7 +97,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default="runs/compare.png", help="the plot")
     args = parser.parse_args()
     refuse_overwriting(out := args.out.expanduser(), "figure")
-    folders = [Path(x) for run in args.runs for x in sorted(glob.glob(run)) or [run]]  # Windows' shells leave * alone
+    folders = [folder for run in args.runs for folder in expanded(Path(run))]
     groups = ideas([read_run(folder) for folder in folders if not folder.is_file()])
     if not groups:
         raise UserError(f"{folders[0]} is a file: give the folders of runs.")

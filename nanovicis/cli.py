@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 from nanovicis.distributed import destroy_process_group
-from nanovicis.files import UserError
+from nanovicis.files import UserError, expanded
 
 T = TypeVar("T")
 
@@ -34,7 +34,8 @@ def checked(setting: Field[Any], value: Any) -> Any:
     if value is None is setting.default:
         return None
     if isinstance(value, list | tuple):
-        return [checked(setting, one) for one in value]
+        values = [checked(setting, one) for one in value]
+        return [match for one in values for match in (expanded(one) if isinstance(one, Path) else [one])]
     kind, rules = value_type(setting), setting.metadata
     value = kind(value)
     if kind is Path:

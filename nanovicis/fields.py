@@ -14,11 +14,9 @@ def make_field(velocity: Velocity, conditions: list[Tensor], guidance: float, co
     field = (guided_keeping_brightness if config.keep_brightness else guided)(velocity, conditions, guidance)
     if config.guide_until < 1:
         field = switched(field, guided(velocity, conditions, 1), config.guide_until)
-    if config.two_step:
-        field = adams_bashforth(field)
     if config.predict_target and not config.sample_past_clamp:  # later velocities are too slow, and noise would stay
-        field = continued_after(field, CLAMP_TIME)
-    return field
+        field = continued_after(field, CLAMP_TIME, linearly=config.two_step)
+    return adams_bashforth(field) if config.two_step else field
 
 
 def guided_keeping_brightness(velocity: Velocity, conditions: list[Tensor], scale: float) -> Field:
@@ -49,12 +47,15 @@ def adams_bashforth(field: Field) -> Field:
     return ahead
 
 
-def continued_after(field: Field, time: float) -> Field:
-    """After `time` the network is not asked, and the last velocity goes on: one long last step."""
+def continued_after(field: Field, time: float, linearly: bool) -> Field:
+    """One long last step: after `time` the network is not asked. Its velocity stays, or goes on changing as it did."""
     history: list[Tensor] = []
 
     def continued(x: Tensor, t: float) -> Tensor:
-        history.append(field(x, t) if t <= time else history[-1])
+        if t <= time:
+            history.append(field(x, t))
+        else:
+            history.append(2 * history[-1] - history[-2] if linearly else history[-1])
         return history[-1]
 
     return continued

@@ -4,6 +4,7 @@ Each output folder has a manifest, with a line for each file that we wrote there
 longer matches its line, and so is the user's.
 """
 
+import glob
 import hashlib
 import json
 import os
@@ -29,6 +30,12 @@ def file_errors(action: str, path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"Cannot {action} {path} ({error.strerror or error}): check the path and its disk.") from error
+
+
+def expanded(path: Path) -> list[Path]:
+    """The files that a pattern such as *.jpg matches, which Windows' shells leave to the program. Or else the path."""
+    matches = [] if os.path.exists(path) else glob.glob(str(path).replace("[", "[[]"))
+    return sorted(map(Path, matches)) or [path]
 
 
 @contextmanager

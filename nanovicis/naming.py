@@ -41,7 +41,7 @@ class Naming(NamedTuple):
     relation: str  # how a set shows its concept
 
     def __str__(self) -> str:
-        best, *others = (f"{name} (nearness {nearness:.3f})" for name, nearness in self.concepts[:2])
+        best, *others = (name for name, _ in self.concepts[:2])
         doubt = "The set is like no training concept: check the results. " if self.is_like_none else ""
         runner_up = "".join(f"; next is {other}" for other in others)
         return f"{doubt}The set is nearest to one that {self.relation} {best}{runner_up}."
@@ -62,7 +62,7 @@ def name_set(known: Prototypes, directions: Tensor) -> Naming:
 def concept_prototypes(space: ConceptSpace, batches: Sets, held_out: Sets | None) -> Prototypes:
     """Each training concept's mean projector, and a threshold: the nearness that 19 in 20 of its own sets reach, or
     of held-out ones if that is lower."""
-    config, concepts = batches.config, batches.episodes.concepts
+    config, concepts, relation = batches.config, batches.episodes.concepts, batches.episodes.RELATION
     count = min(MOST_SETS, 1 + config.steps * config.sets // (20 * len(concepts)))  # a short run waits little for this
 
     def read(source: Sets, concept: Any, seed: int) -> Tensor:
@@ -75,9 +75,15 @@ def concept_prototypes(space: ConceptSpace, batches: Sets, held_out: Sets | None
         return mean, (sets @ mean).quantile(0.05)
 
     def example(concept: Any) -> Tensor:
-        """The digests of a set, and of a query from another one."""
-        shown, other = (batches.episodes.context(random.Random(seed), concept, 4) for seed in (0, 1))
-        return torch.from_numpy(batches.images.files.digests[[*shown, other[0]]])
+        """The digests of a set that the model reads as this concept, then a query. One that agrees is tight."""
+
+        def merit(rows: list[int]) -> tuple[bool, int, float]:
+            projector = projectors(space.directions_from_tokens(batches.images.tokens([rows])))[0]
+            spread = float(batches.images.features(rows).var(0).sum()) if relation == "agrees on" else 0
+            return concepts[(means @ projector).argmax()] == concept, len(set(rows)), -spread
+
+        other, *sets = (batches.episodes.context(random.Random(seed), concept, 4) for seed in range(1 + min(count, 12)))
+        return torch.from_numpy(batches.images.files.digests[[*max(sets, key=merit), other[0]]])
 
     def nearness(source: Sets, seed: int) -> Tensor:
         return (means @ read(source, random.Random(seed).choice(source.episodes.concepts), seed)).max()
@@ -86,11 +92,11 @@ def concept_prototypes(space: ConceptSpace, batches: Sets, held_out: Sets | None
         return map_chunks(lambda some: list(map(work, some)), list(items), 1, "naming the concepts")
 
     means, thresholds = map(torch.stack, zip(*shared_out(summary, concepts), strict=True))
-    usual = torch.stack(shared_out(partial(nearness, held_out), range(4 * count))).quantile(0.05) if held_out else 0.0
+    usual = torch.stack(shared_out(partial(nearness, held_out), range(4 * count))).quantile(0.05) if held_out else 1.0
     return {
         "names": list(map(batches.episodes.title, concepts)),
         "projectors": means,
         "thresholds": thresholds.clamp(max=usual),
         "examples": torch.stack(list(map(example, concepts))),
-        "relation": batches.episodes.RELATION,
+        "relation": relation,
     }

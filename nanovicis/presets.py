@@ -152,8 +152,6 @@ PRESETS = {
 # Early layers keep colour, and blur kinds. Centring hides which things a set shows. Both suit a table, not a tree.
 FOR_TABLES = {"retrieval": replace(
     PRESETS["retrieval"], layers=4, contrastive=True, centre=True, directions=16, feature_noise=2.0)}
-# Guessed labels are often wrong, so more noise keeps them from being memorised, and the flow counts for less.
-FOR_GUESSES = {"retrieval": replace(FOR_TABLES["retrieval"], feature_noise=3.0, pull=20.0)}
 RELEASED = Config(  # the authors' model; the second line is for fine-tuning it on one GPU
     encoder="released", autoencoder="released", networks="released", encoder_size=256,
     steps=2000, sets=8, pairs=8, lr=2e-5, warmup=100, lr_decay=0.5, micro_sets=1,

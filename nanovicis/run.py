@@ -86,7 +86,8 @@ def settings(flags: dict[str, Any], preset: str, defaults: Config, start: Checkp
     fixed = [one.name for one in fields(Recipe if resumed else Architecture) if one.name not in ROLES]  # see `reopen`
     pairs = {name: (getattr(old, name), getattr(config, name)) for name in fixed} | {"model": (start.preset, preset)}
     if resumed:
-        if flags.get("dataset") not in (None, "", start.dataset.replace("photos", "folder")):  # it had no tree
+        same = {"photos", "folder", "table"} if start.dataset in ("photos", "table") else set()  # labels were guessed
+        if flags.get("dataset") and flags["dataset"] not in same:
             pairs["dataset"] = start.dataset, flags["dataset"]
         pairs |= {"muon_lr": (old.muon_lr, config.muon_lr)} if bool(old.muon_lr) != bool(config.muon_lr) else {}
     if changes := [f"{flag(name)} {was} (not {new})" for name, (was, new) in pairs.items() if was != new]:

@@ -10,7 +10,7 @@ SMALL += " --no-final-score"
 
 @pytest.fixture(scope="session")
 def home(tmp_path_factory):
-    folder = write_networks(tmp_path_factory.mktemp("home"))
+    folder = write_networks(tmp_path_factory.mktemp("home"), sees_texture=True)
     write_photos(folder / "my photos/train")
     write_photos(folder / "my photos/val", count=12, seed=1)
     return folder
@@ -20,13 +20,6 @@ def home(tmp_path_factory):
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)  # as in the processes that the tests start, so that results compare exactly
-
-
-@pytest.fixture(autouse=True)
-def tight_classes(request, monkeypatch):
-    """The photos of a stand-in class have nearly one feature, as those of a burst do."""
-    if not request.node.get_closest_marker("finds_bursts"):
-        monkeypatch.setattr("nanovicis.extras.bursts.without_bursts", lambda held_out, *_: held_out)
 
 
 @pytest.fixture(scope="session")

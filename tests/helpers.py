@@ -173,14 +173,21 @@ def seeded_by_name(tensors):
     return values
 
 
-def write_networks(root):
-    """A DINOv2, a VAE and a classifier with a few random weights each, in the published file formats."""
+def write_networks(root, sees_texture=False):
+    """A DINOv2, a VAE and a classifier with a few random weights each, in the published file formats.
+
+    The DINOv2 sees colour. If it also `sees_texture`, photos of one colour differ in many ways, as real ones do.
+    """
     layers = vae_half("encoder", [32] * 4, 1) | vae_half("decoder", [32] * 4, 1)
     layers |= {"quant_conv": nn.Conv2d(8, 8, 1), "post_quant_conv": nn.Conv2d(4, 4, 1)}
     vae = {f"{name}.{key}": x for name, layer in layers.items() for key, x in layer.state_dict().items()}
     head = {"head.weight": torch.zeros(1000, 16), "head.bias": torch.zeros(1000)}
     dino = seeded_by_name(ViT(28, 14, 16, 1, 2, 4, 1e-6).state_dict())
-    dino["patchify.weight"].copy_(dino["patchify.weight"][..., :1, :1] / 5)  # a patch's mean colour, not its noise
+    texture = dino["patchify.weight"] - dino["patchify.weight"].mean((2, 3), keepdim=True)
+    dino["patchify.weight"] = dino["patchify.weight"][..., :1, :1] / 5 + sees_texture * texture
+    if sees_texture:  # random matrices would squash most of those ways
+        dino["blocks.0.qkv.weight"] = torch.cat([torch.zeros(32, 16), torch.eye(16)])
+        dino["blocks.0.proj.weight"] = torch.eye(16)
     for name, file, tensors in [
         ("dino", "model", dino),
         ("judge", "model", seeded_by_name(ViT(224, 56, 16, 1, 2, 0, 1e-6).state_dict() | head)),

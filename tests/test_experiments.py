@@ -24,10 +24,11 @@ from experiments.visual_prompting import VisualPrompting
 from model import VICIS
 from nanovicis.checkpoint import load_checkpoint
 from nanovicis.datasets.concept_tree import TOP
+from nanovicis.datasets.feature_cache import Images
 from nanovicis.presets import PRESETS
 from sample import Sampler
 from test_vicis import SMALL, TREE, random_batch
-from toy.judge import HELD_OUT
+from toy.judge import HELD_OUT, clean_pictures
 from toy.make_shapes import LABELS
 
 
@@ -245,13 +246,21 @@ def test_drawn_edits_do_what_they_say_and_keep_held_out_pictures_out():
     assert HELD_OUT[queries].all()
 
 
-def test_edits_of_the_toy_train_and_are_scored(toy, monkeypatch):
-    monkeypatch.setattr("toy.judge.judge", lambda pictures: np.zeros((len(pictures), 4), int))  # one picture of 3,150
-    monkeypatch.setattr("nanovicis.networks.frozen.Frozen.decode", lambda _, x: torch.zeros(len(x), 3, 36, 36).byte())
-    script("experiments/transformations.py", *toy, "--final-score")
-    rows = json.loads(Path("runs/transformations/scores.json").read_text())["rows"]
-    assert set(map(str.strip, rows)) == {"all edits", "wrong context", "recolour", "reshape", "move", "grow", "shrink"}
-    assert rows["all edits"] == rows["wrong context"] and rows["all edits"]["accuracy"] < 2
+def test_the_score_of_edits_counts_those_that_a_model_makes(toy, monkeypatch):
+    def draw(_, prompt, samples):
+        """In place of a model: it makes the edit of the set's first pair, if that is one of colour."""
+        before, after = (np.array(LABELS)[prompt.tokens[:, i, 0, 0].long()] for i in (0, 1))
+        labels = np.array(LABELS)[prompt.features[:, 0].long()]
+        labels[:, 3] = np.where(before[:, 3] != after[:, 3], after[:, 3], labels[:, 3])
+        return clean_pictures()[np.ravel_multi_index(labels.T, [5, 7, 9, 10]).repeat(samples)]
+
+    monkeypatch.setattr(Images, "features", lambda _, rows: torch.tensor(rows)[..., None] * torch.eye(16)[0])
+    monkeypatch.setattr(Sampler, "draw", draw)
+    script("experiments/transformations.py", *toy, "--preview", 0, "--final-score", "--steps", 1)
+    table = json.loads(Path("runs/transformations/scores.json").read_text())["rows"]
+    rows = {name.strip(): row["accuracy"] for name, row in table.items()}
+    assert rows.pop("recolour") == 100 and rows.pop("all edits") == pytest.approx(100 * 10 / 21)  # ten of the edits
+    assert rows == dict.fromkeys(["wrong context", "reshape", "move", "grow", "shrink"], 0)
 
 
 def test_the_pair_embedding_tells_before_from_after():

@@ -4,6 +4,7 @@ import shutil
 import zlib
 from pathlib import Path
 
+import helpers
 import numpy as np
 import pytest
 import torch
@@ -13,7 +14,6 @@ from helpers import (
     losses,
     refusal,
     retag,
-    scores,
     script,
     stored,
     training,
@@ -52,6 +52,11 @@ def their_files(elsewhere):
         shutil.copy(path, f"flat/{n}.bmp")
     for name in CLASSES:
         shutil.copytree(f"photos/{name}", f"albums/{Path(name).name}")
+
+
+def scores(ckpt, *flags):
+    """These checkpoints' stand-in encoder sees only a photo's mean colour, so to it each class is a burst."""
+    return helpers.scores(ckpt, *flags, "--keep-bursts")
 
 
 def recorded(ckpt):
@@ -212,3 +217,21 @@ def test_a_run_on_clusters_ranks_asks_for_labels_and_is_exported_without_its_cen
     assert "A score needs true labels" in refusal("eval.py", "--ckpt", ckpt, "--data", "flat")
     script("export.py", "--ckpt", ckpt, "--out", "new.pt")
     assert b"centres" in ckpt.read_bytes() and b"centres" not in Path("new.pt").read_bytes()
+
+
+def test_a_run_on_a_camera_roll_with_a_folder_of_copies_resumes():
+    shutil.copytree("flat", "library/Camera Roll")
+    shutil.copytree("flat", "library/Favourites", ignore=shutil.ignore_patterns("*[1-7].bmp"))
+    script("train.py", *resume(FOUR / "clusters.pt", "--dataset", "folder", "--data", "library"))
+    np.testing.assert_allclose(losses("run")[40:], recorded(FOUR / "clusters.pt")["losses"], rtol=2e-3)
+
+
+def test_a_run_that_kept_its_guesses_to_itself_says_so_and_its_fine_tune_takes_the_corrected_table(capsys):
+    Path("split/val").mkdir(parents=True), Path("run").mkdir()
+    (Path("flat").rename("split/train") / "0.bmp").rename("split/val/0.bmp")
+    rows = [f"{path.relative_to('split')},mine {n % 2},{n % 3}" for n, path in enumerate(Path("split").glob("*/*"))]
+    Path("run/metadata.csv").write_text("\n".join(["file_name,kind,colour", *rows]))
+    script("train.py", *resume(FIVE / "guessed.pt", "--data", "split"))  # its val/ had trained too
+    assert "run/metadata.csv has changed" in capsys.readouterr().out
+    script("train.py", "--init", "run/ckpt.pt", "--out", "tuned", "--steps", 1)
+    assert stored("tuned").tree["kind"] == ["kind mine 0", "kind mine 1"]

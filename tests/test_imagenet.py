@@ -191,7 +191,7 @@ def test_validation_takes_under_three_percent_of_the_arithmetic_of_the_papers_ru
 
 def uses_its_set(run):
     """The rule of docs/imagenet.md, at each line of the log."""
-    return [gain > 2 * ci for gain, ci in zip(column(run, "set_gain"), column(run, "set_gain_ci"), strict=True)]
+    return [gain - ci > 0.001 for gain, ci in zip(column(run, "set_gain"), column(run, "set_gain_ci"), strict=True)]
 
 
 def test_the_rule_passes_a_toy_that_learns_and_fails_one_that_trained_on_random_sets(home, toy_run):

@@ -29,7 +29,7 @@ from sample import Sampler
 from toy.judge import HELD_OUT, VALUES, clean_pictures, judge
 from toy.make_shapes import LABELS
 
-pytestmark = [pytest.mark.slow, pytest.mark.finds_bursts]
+pytestmark = pytest.mark.slow
 GROUPS = "one concept", "two concepts", "three concepts"
 FASHION = os.environ.get("NANOVICIS_FASHION")
 

@@ -3,19 +3,37 @@
 import csv
 import json
 import os
+import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import POSIX, losses, nearest_class, read_image, refusal, scores, script, stored, write_photos
+from helpers import (
+    POSIX,
+    losses,
+    nearest_class,
+    read_image,
+    refusal,
+    scores,
+    script,
+    stored,
+    write_goods,
+    write_photos,
+    write_pixels,
+)
 from PIL import Image, ImageCms
 
-from nanovicis.datasets import feature_cache
+from nanovicis.datasets import duplicates, feature_cache
+from nanovicis.datasets.duplicates import TrainedOn
 from nanovicis.datasets.images import open_image, sheet
-from nanovicis.extras import labels
+from nanovicis.datasets.listing import Entry, Files
+from nanovicis.extras import bursts, labels
+from nanovicis.files import UserError
 from sample import Sampler
 
 
@@ -63,18 +81,18 @@ def test_a_flat_folder_gets_a_table_trains_on_all_and_has_no_score(train, capsys
     library(Path("photos"), ["{}.png"])
     script(*train, "--dataset", dataset, "--final-score")
     rows = table_of("run")
-    assert len(rows) == len(stored("run").seen.digests) == 40 and list(rows[0]) == ["file_name", "kind", "colour"]
+    assert len(rows) == len(stored("run").seen.digests) == 40 and [*rows[0]] == ["file_name", "kind", "colour", "split"]
     truth = [nearest_class(Image.open(Path("photos", row["file_name"]))) for row in rows]
     assert len({(row["kind"], name) for row, name in zip(rows, truth, strict=True)}) == len({x["kind"] for x in rows})
     assert {row["colour"] for row, name in zip(rows, truth, strict=True) if name == "animal/cat"} == {"red"}
     assert "40 images train and 0 are held out" in capsys.readouterr().out and not Path("run/scores.json").exists()
-    assert "true labels" in refusal("eval.py", "--ckpt", "run/ckpt.pt")
+    assert stored("run").dataset == "table" and "true labels" in refusal("eval.py", "--ckpt", "run/ckpt.pt")
     assert "agrees on" in str(Sampler.load("run/ckpt.pt").concept(sorted(Path("photos").iterdir())[:3]))
 
 
 @POSIX
 def test_the_printed_command_trains_on_the_corrected_table_whatever_the_files_are_called(train, common, capsys):
-    library(Path("photos"), ["{}.png", "=copy/{}.png", "-{}.png", "zé, 写真/{}.png"])
+    library(Path("photos"), ["{}.png", "=copy/{}.png", "-{}.png", "zé, 写真/{}.png", "a\\b{}.png"])
     shutil.copy("photos/=copy/1.png", "photos/=copy/0.png")  # a name that a cell for photos/0.png must not mean
     script(*train, "--dataset", "photos")
     assert not any(cell.startswith(tuple("=+-@")) for row in table_of("run") for cell in row.values())
@@ -85,26 +103,90 @@ def test_the_printed_command_trains_on_the_corrected_table_whatever_the_files_ar
     assert set(stored("run-corrected").tree["kind"]) <= set(stored("run").tree["kind"])
 
 
-def test_a_resume_leaves_the_table_alone_and_a_fine_tune_writes_a_new_one(train, monkeypatch):
+@pytest.mark.parametrize("dataset", ["photos", "folder"])
+def test_a_resume_says_that_the_table_was_corrected_and_a_fine_tune_takes_it(train, monkeypatch, capsys, dataset):
     library(Path("photos"), ["{}.png"])
-    flags = [*train, "--lr-decay", 0]
+    flags = [*train, "--dataset", dataset, "--lr-decay", 0]
     script(*flags, "--out", "unbroken")
     monkeypatch.setattr(feature_cache, "image_bytes", None)  # a warm start opens no photo
-    script(*flags, "--steps", 3)
-    Path("run/metadata.csv").write_text("mine")
+    script(*flags, "--steps", 3, "--out", "first")
+    table = Path("first").rename("run") / "metadata.csv"
+    table.write_bytes(corrected := table.read_bytes().replace(b"kind ", b"sort "))
     script(*flags, "--resume")
-    assert losses("run").equal(losses("unbroken")) and Path("run/metadata.csv").read_text() == "mine"
+    assert losses("run").equal(losses("unbroken")) and "metadata.csv has changed" in capsys.readouterr().out
     script("train.py", "--init", "run/ckpt.pt", "--out", "tuned", "--steps", 1, *train[5:7])
-    assert table_of("tuned") == table_of("unbroken")
+    script(*flags, "--init", "run/ckpt.pt", "--out", "named", "--steps", 1)
     Path("run/ckpt.pt").unlink()
-    assert "would overwrite run/metadata.csv" in refusal(*flags)
+    Image.new("RGB", (9, 9)).save("photos/new.png")
+    script(*flags)
+    assert all(value.startswith("kind sort") for x in ("tuned", "named", "run") for value in stored(x).tree["kind"])
+    assert table.read_bytes() == corrected
+    assert "1 picture(s) with no row (add rows to use them): new.png" in capsys.readouterr().out
+
+
+def test_a_fine_tune_keeps_the_subfolders_as_kinds(train):
+    write_photos(Path("photos"), ["cats", "dogs"], 20)
+    script(*train)
+    script("train.py", "--init", "run/ckpt.pt", "--out", "tuned", "--steps", 1, *train[5:7])
+    assert stored("tuned").tree["kind"] == ["kind cats", "kind dogs"]
+
+
+@pytest.mark.parametrize("dataset", ["photos", "folder"])
+def test_a_val_folder_beside_flat_classes_does_not_train_and_gets_no_score(train, capsys, dataset):
+    write_photos(Path("photos/train"), ["cats", "dogs"], 20), write_photos(Path("photos/val"), ["cats", "dogs"], 6, 1)
+    script(*train, "--dataset", dataset, "--final-score")
+    output = capsys.readouterr().out
+    assert "40 images train and 12 are held out" in output and len(stored("run").seen.digests) == 40
+    assert all(row["file_name"].startswith(row["split"]) for row in table_of("run"))
+    assert "only measure agreement with guesses" in output and not Path("run/scores.json").exists()
+
+
+@pytest.mark.parametrize("albums", [["cats", "dogs", "eels"], ["best"]])
+def test_a_folder_of_all_photos_beside_albums_of_copies_trains_on_all(train, capsys, albums):
+    for n, photo in enumerate(sorted(write_photos(Path("sorted"), "abcd", 30).rglob("*.png"))):
+        for folder in "All Photos", *albums[n // 30 :][:1]:
+            Path("photos", folder).mkdir(parents=True, exist_ok=True)
+            shutil.copy(photo, f"photos/{folder}/{n}.png")
+    script(*train)
+    kinds = {row["kind"] for row in table_of("run")}
+    assert "120 images train" in capsys.readouterr().out
+    assert kinds == {*albums, ""} if len(albums) > 1 else all(kind.startswith("kind ") for kind in kinds)
+
+
+def test_guesses_train_by_the_recipe_of_a_table(train):
+    library(Path("photos"), ["{}.png"])
+    script(*train)
+    script(*train, "--dataset", "table", "--table", "run/metadata.csv", "--attributes", "kind", "colour", "--out", "b")
+    assert stored("run").config == stored("b").config and losses("run").equal(losses("b"))
+
+
+def test_a_run_with_nothing_held_out_can_doubt_a_set_and_prints_no_figure(train):
+    write_photos(Path("photos"), "abcd", 20)
+    script(*train, "--steps", 100)
+    assert stored("run").concepts["thresholds"].min() > 0
+    assert not re.search(r"\d", str(Sampler.load("run/ckpt.pt").concept("photos/a")))
+
+
+def test_the_example_of_an_attribute_is_a_set_that_lies_close_together(train):
+    rng = np.random.RandomState(0)
+    for n, colour in enumerate([(210, 80, 50), (210, 100, 50), (60, 50, 210), (90, 50, 210)] * 10):  # two near pairs
+        Path(f"photos/tight {n // 2 % 2}").mkdir(parents=True, exist_ok=True)
+        write_pixels(Path(f"photos/tight {n // 2 % 2}/{n}.png"), colour + rng.uniform(-9, 9, (30, 40, 3)))
+    for n, path in enumerate(sorted(write_photos(Path("mixed"), "abcdef", 8, seed=1).rglob("*.png"))):
+        Path(f"photos/leftover {n % 4}").mkdir(exist_ok=True)
+        path.rename(f"photos/leftover {n % 4}/{path.parent.name}{path.name}")
+    script(*train, "--steps", 200)
+    prototypes = stored("run").concepts
+    paths = {feature_cache.file_digest(path.read_bytes()): path for path in Path("photos").rglob("*.png")}
+    *example, _ = prototypes["examples"][prototypes["names"].index("kind")].tolist()
+    assert all("tight" in paths[digest].parent.name for digest in example)
 
 
 def test_one_level_of_subfolders_gives_the_kinds_and_says_so(train, capsys):
     write_photos(Path("photos"), ["=cats", "dogs"], 20)
     script(*train)
     assert {row["kind"] for row in table_of("run")} == {"'=cats", "dogs"}
-    assert "its subfolders (--dataset photos" in capsys.readouterr().out
+    assert "its subfolder (--dataset photos" in capsys.readouterr().out
 
 
 def test_one_album_that_is_called_like_a_split_is_none(train, capsys):
@@ -113,7 +195,13 @@ def test_one_album_that_is_called_like_a_split_is_none(train, capsys):
     script(*train, "--dataset", "table", "--table", "run/metadata.csv", "--attributes", "kind", "colour", "--out", "b")
     output = capsys.readouterr().out
     assert "40 images train" in output and "another split" not in output
-    assert "as a run guessed it" in scores("b/ckpt.pt")["notes"][-1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_name_that_is_not_utf_8_trains(train, capsys):
+    library(Path("photos"), ["{}.png", os.fsdecode(b"caf\xe9 {}.png")])
+    script(*train)
+    assert "40 images train" in capsys.readouterr().out
 
 
 def test_too_few_photos_are_refused(train):
@@ -135,7 +223,7 @@ def test_a_library_trains_on_all_its_photos_and_counts_the_rest_in_one_line(trai
     touch(library(Path("photos"), names), *others)
     script(*train, "--dataset", "photos")
     output, asides = capsys.readouterr()
-    assert "40 images train" in output and asides.count(line) == 1 and len((output + asides).splitlines()) < 15
+    assert "40 images train" in output and asides.count(line) == 1 and len((output + asides).splitlines()) < 20
 
 
 def test_folders_that_are_taken_for_kinds_or_refused_name_the_way_on(train, capsys):
@@ -207,6 +295,28 @@ def test_heic_is_read_upright():
     assert (read_image("a.HEIC", 32).float() - read_image(smooth((128, 96)), 32)).abs().mean() < 4
 
 
+@pytest.mark.parametrize("curve", [16, 18])
+def test_an_hdr_heif_is_refused_by_name(curve):
+    Image.new("RGB", (64, 64), "red").save("bright.heic", transfer_characteristics=curve)
+    with pytest.raises(UserError, match=r"bright.heic .it is an HDR picture"):
+        open_image("bright.heic")
+
+
+def test_a_jpeg_of_200_megapixels_is_read():
+    Image.new("L", (16_320, 12_240), 99).save("huge.jpg")
+    assert open_image("huge.jpg").size == (683, 512) and open_image("huge.jpg").getpixel((9, 9)) == (99, 99, 99)
+
+
+def test_a_pattern_that_no_shell_has_expanded_is_its_files(tiny_run):
+    folder = write_photos(Path("my [photos]"), ["cats"]) / "cats"
+    for out, context, query in ("a", "*.png", "0.p*"), ("b", "", "0.png"):
+        flags = ["--context", folder / context, "--query", folder / query, "--out", out]
+        script("sample.py", "--ckpt", tiny_run / "ckpt.pt", *flags)
+    sampler = Sampler.load(tiny_run / "ckpt.pt")
+    assert Path("a/grid.png").read_bytes() == Path("b/grid.png").read_bytes()
+    assert (sampler.directions(f"{folder}/?.png") == sampler.directions(folder)).all()
+
+
 def test_a_photo_that_is_kept_in_three_forms_is_found_once(home, retrieval_run):
     Path("gallery").mkdir()
     for n in range(40):
@@ -224,19 +334,54 @@ def test_a_photo_that_is_kept_in_three_forms_is_found_once(home, retrieval_run):
         assert len(photos) == 16 and not photos & {"0", "1", "2"}
 
 
-@pytest.mark.finds_bursts
-def test_bursts_in_arbitrary_classes_get_no_score_and_different_photos_keep_theirs(train, capsys):
+def test_bursts_in_arbitrary_classes_get_no_score_and_different_photos_keep_theirs(train, capsys, monkeypatch):
+    monkeypatch.setattr(duplicates, "IN_THE_MEAN", -1)  # so that the thumbnails tell no copy
     rng = np.random.default_rng(0)
-    scenes = rng.uniform(40, 215, (144, 2, 2, 3)).repeat(15, 1).repeat(15, 2)
+    scenes = rng.uniform(40, 215, (144, 28, 28, 3))
     for n in range(144):
         for root, scene in ("photos", scenes[n % 24]), ("different", scenes[n]):
             (folder := Path(root, "ab"[n % 2], "wxyz"[n % 4])).mkdir(parents=True, exist_ok=True)
-            Image.fromarray((scene + rng.uniform(-40, 40, scene.shape)).astype(np.uint8)).save(folder / f"{n}.png")
+            write_pixels(folder / f"{n}.png", scene + rng.uniform(-10, 10, scene.shape))
     script(*train, "--final-score")
     assert "as in a burst" in capsys.readouterr().out and not Path("run/scores.json").exists()
-    assert int(scores("run/ckpt.pt", "--keep-bursts")["title"].split()[0]) >= 24  # of 28; thumbnails tell a few
+    assert int(scores("run/ckpt.pt", "--keep-bursts")["title"].split()[0]) == 28
     script(*train, "--final-score", "--data", "different", "--out", "other")
-    assert int(json.loads(Path("other/scores.json").read_text())["title"].split()[0]) >= 24
+    assert int(json.loads(Path("other/scores.json").read_text())["title"].split()[0]) == 28
+
+
+def bursts_among(monkeypatch, points, labels):
+    """The rows that the rule leaves out, if these are the photos' features. Every fifth is held out."""
+    files = Files(Path(), [Entry(f"{n}.png", label) for n, label in enumerate(labels)])
+    files.digests[:], rows = 1 + np.arange(len(files)), np.arange(len(files))
+    images = SimpleNamespace(classes=files.classes, features=lambda rows: points[rows])
+    monkeypatch.setattr(bursts, "Images", lambda *_: images)
+    frozen, cache = SimpleNamespace(last_layer=lambda x: x), SimpleNamespace(read=lambda files: files)
+    seen = TrainedOn(files.digests[rows % 5 > 0])
+    kept = bursts.without_bursts(files.keeping(rows[::5]), files, seen, frozen, cache)
+    return np.setdiff1d(rows[::5], kept.rows()).tolist()
+
+
+@pytest.mark.parametrize("apart", [0, 10])
+def test_bursts_are_told_from_different_photos_however_far_apart_the_classes_lie(monkeypatch, apart):
+    generator, kinds = torch.Generator().manual_seed(0), np.arange(120) // 40
+    points = 20 + apart * torch.randn(3, 64, generator=generator)[kinds] + torch.randn(120, 64, generator=generator)
+    points[[0, 45]] = points[[2, 47]] + 0.35 * torch.randn(2, 64, generator=generator)  # a quarter as far as usual
+    assert bursts_among(monkeypatch, points, list(map(str, kinds))) == [0, 45]
+
+
+def test_a_class_that_is_all_one_burst_is_measured_by_the_others(monkeypatch):
+    points = 20 + torch.randn(120, 64, generator=torch.Generator().manual_seed(0))
+    points[80:] = points[80] + 0.05 * (points[80:] - 20)
+    labels = [str(n // 40) for n in range(120)]
+    assert bursts_among(monkeypatch, points, labels) == list(range(80, 120, 5))
+
+
+def test_the_rule_for_bursts_serves_a_table(train, monkeypatch, capsys):
+    monkeypatch.setattr(duplicates, "IN_THE_MEAN", -1)  # so that the thumbnails tell no copy
+    write_goods(Path("goods"))
+    script(*train, "--dataset", "table", "--data", "goods", "--table", "goods/goods.csv", "--final-score")
+    [names] = re.findall(r"of bursts from the score: (.*)", capsys.readouterr().out)
+    assert all(int(n) % 9 == 0 for n in re.findall(r"\d+", names))  # those that are there twice
 
 
 def test_letters_that_the_font_lacks_are_escaped():

@@ -64,7 +64,7 @@ def test_each_kind_of_dataset_trains_and_scores_under_two_ranks(toy, tiny, commo
     flags = {
         "toy": [*toy, "--device", "cpu"],
         "imagenet": [*retrieval, "--dataset", "imagenet", "--data", "imagenet", "--model", "retrieval"],
-        "folder": [*tiny, "--keep-bursts"],
+        "folder": tiny,
         "table": [*retrieval, "--dataset", "table", "--data", "goods", "--table", "goods/goods.csv"],
         "flat": [*retrieval, "--data", "goods"],
     }[dataset]

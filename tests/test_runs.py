@@ -306,8 +306,9 @@ def test_unreadable_files_and_small_classes_are_reported_once_and_left_out(home,
     assert output.count("broken.jpg") == 1 and output.count("animal/yeti") == 1 and steps_done("run") == 6
 
 
-def test_an_export_is_small_private_and_fine_tunes(home, tiny_run):
+def test_an_export_is_small_private_and_fine_tunes(home, tiny_run, capsys):
     script("export.py", "--ckpt", tiny_run / "ckpt.pt", "--out", "small.pt")
+    assert b"animal/dog/pug" in Path("small.pt").read_bytes() and "those of your folders" in capsys.readouterr().out
     assert Path("small.pt").stat().st_size < 0.6 * (tiny_run / "ckpt.pt").stat().st_size
     assert "my photos" not in load_checkpoint("small.pt").data
     assert "pass --data" in refusal("eval.py", "--ckpt", "small.pt")

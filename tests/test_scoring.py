@@ -33,12 +33,13 @@ from nanovicis.datasets.feature_cache import Cache
 from nanovicis.datasets.folders import list_images
 from nanovicis.datasets.images import CELLS, read_images
 from nanovicis.extras.judges import cnn_judge, linear_probe
+from toy.judge import clean_pictures
+from toy.make_shapes import LABELS
 
 
 def test_the_context_steers_retrieval_and_two_ranks_score_as_one(home, retrieval_run):
     flags = ["--ckpt", retrieval_run / "ckpt.pt", "--cache", home / "cache", "--episodes", 30, "--device", "cpu"]
     flags += [
-        "--keep-bursts",
         "--pull",
         0,
     ]  # the stand-in classes lie apart along any direction, so the pull would keep them under any set
@@ -283,14 +284,18 @@ def test_a_val_folder_that_cannot_be_used_does_not_stop_training(train, capsys):
 
 
 @pytest.mark.parametrize("preset", ["toy", "tiny", "retrieval"])
-def test_an_untrained_model_does_not_beat_its_wrong_context(toy, tiny, common, preset):
-    flags = {"toy": toy, "tiny": tiny, "retrieval": [*common, "--latent-channels", 8]}[preset]
+def test_an_untrained_model_does_not_beat_its_wrong_context(toy, tiny, common, preset, monkeypatch):
+    def nearest_clean_picture(pictures):
+        """The toy's own judge refuses all that an untrained model draws, and 0 against 0 would show nothing."""
+        return np.array(LABELS)[torch.cdist(pictures.flatten(1) / 1, clean).argmin(1)]
+
+    clean = clean_pictures().flatten(1) / 1
+    monkeypatch.setattr("toy.judge.judge", nearest_clean_picture)
+    flags = {"toy": [*toy, "--fit-steps", 300], "tiny": tiny, "retrieval": [*common, "--latent-channels", 8]}[preset]
     script("train.py", *flags, "--steps", 1, "--lr", 1e-12, "--muon-lr", 0, "--out", "run")
-    table = scores("run/ckpt.pt", "--episodes", 10 if preset == "toy" else 40, "--queries", 40)
-    if preset == "toy":
-        assert table["accuracy"] <= table["rows"]["one concept, wrong context"]["accuracy"] + table["accuracy_ci"]
-    else:
-        assert "does not beat the control `wrong context`" in table["notes"][0]
+    table = scores("run/ckpt.pt", "--episodes", 5 if preset == "toy" else 40, "--queries", 60)
+    assert "does not beat the control `wrong context`" in table["notes"][0]
+    assert table["accuracy" if preset == "toy" else "per_concept"] > 5
 
 
 def test_the_cnn_tells_left_from_right():

@@ -200,7 +200,8 @@ def test_retrieval_and_ranking_follow_the_attribute_that_the_set_agrees_on(train
         phases = (
             images[:, ::2].float().mean((2, 3))[..., None] * torch.arange(1, 5, device=images.device) * torch.pi / 270
         )
-        return torch.cat([phases.cos(), phases.sin()], dim=2).flatten(1)[:, None]
+        texture = (images[:, 1, 0, :16] - 128.0) / 200  # or the photos of a class would be one burst
+        return (torch.cat([phases.cos(), phases.sin()], dim=2).flatten(1) + texture)[:, None]
 
     monkeypatch.setattr("nanovicis.networks.dinov2.DINOv2.forward", waves)
     shutil.rmtree("shop")
@@ -409,9 +410,53 @@ def test_the_photos_of_an_item_stay_together_and_none_is_retrieved_for_another(t
     script(*train, "--data", "items", "--latent-channels", 4, "--steps", 1)
     images = held_out_images(*open_model({"ckpt": "run/ckpt.pt"}))
     items = {row: int(images.files.path(row).stem) // 3 for row in images.rows.tolist()}
-    assert set(Counter(items.values()).values()) == {3} and len(items) == 45
+    trained = np.flatnonzero(np.isin(images.files.digests, load_checkpoint("run/ckpt.pt").seen.digests))
+    trained_items = {int(images.files.path(row).stem) // 3 for row in trained}
+    assert (
+        len(trained) == 216 - 45 and set(items.values()) == set(range(72)) - trained_items and len(trained_items) == 57
+    )
     found = Index(images, images.latents).neighbours(images.latents(list(items)), [[row] for row in items], 99)
     assert [{items[row] for row in rows} for rows in found] == [set(items.values()) - {item} for item in items.values()]
+
+
+@pytest.mark.parametrize(("photos", "attributes"), [(3, []), (3, ["red", "blue"]), (12, ["red", "blue"])])
+def test_items_are_known_whether_or_not_the_attributes_are_named(photos, attributes):
+    rows = write_catalogue(Path("shop"), count=36)
+    write_table(Path("shop"), [[*row[:3], f"item {n // photos}"] for n, row in enumerate(rows)])
+    dataset = for_training(shop(attributes=attributes), CheckpointData(), Cache(Path("cache")), [], "")
+    train, held_out = ({int(x.path(row).stem) // photos for row in x.rows()} for x in (dataset.train, dataset.held_out))
+    assert held_out and not train & held_out
+
+
+def test_a_split_column_that_says_train_throughout_holds_nothing_out(rows):
+    write_table(Path("shop"), [[*row[:3], "train"] for row in rows], [*HEADER[:3], "split"])
+    dataset = for_training(shop(), CheckpointData(), Cache(Path("cache")), [], "")
+    assert len(dataset.train.rows()) == 36 and not dataset.held_out.classes
+
+
+def test_nine_of_2000_pictures_are_a_value_of_a_named_column_and_rarer_ones_are_named(capsys):
+    kinds = ["cat"] * 9 + ["yeti"] * 2 + ["dog", "eel"] * 995
+    Path("shop").mkdir()
+    for n in range(2000):
+        Path(f"shop/{n}.png").touch()
+    write_table(Path("shop"), [[f"{n}.png", kinds[n], n % 3] for n in range(2000)], ["file_name", "kind", "size"])
+    assert shop(attributes=["kind", "size"]).concepts["kind"] == ["cat", "dog", "eel"]
+    assert "1 value(s) of kind that have under 4 pictures: yeti (2)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("page", "word"),
+    [(1252, "Extérieur"), (1252, "crème"), (1252, "blå grøn"), (1250, "żółty różowy"), (1251, "синий")],
+)
+def test_the_letters_of_excels_code_pages_come_out_right(rows, page, word):
+    rows = [[name, red, blue.replace("low", word), ""] for name, red, blue, _ in rows]
+    write_table(Path("shop"), rows, encoding=f"cp{page}", delimiter=";")
+    assert listed() == expected(rows)
+
+
+def test_a_table_that_ties_with_its_wrong_context_is_told_so(train):
+    script(*train, "--latent-channels", 4, "--steps", 1, "--lr", 1e-12, "--muon-lr", 0)
+    assert "does not beat the control `wrong context`" in scores("run/ckpt.pt")["notes"][0]
 
 
 def test_a_wrong_context_never_agrees_on_the_concept_even_through_another_attribute(train):

@@ -32,7 +32,7 @@ def test_every_overwritten_weight_is_noticed(tiny_run):
         at = original.index(tensor.numpy().tobytes())
         Path("bad.pt").write_bytes(original[:at] + bytes([original[at] ^ 1]) + original[at + 1 :])
 
-    for tensor in [*stored["weights"].values(), torch.tensor(stored["seen"].thumbnails), losses(tiny_run)]:
+    for tensor in [*stored.weights.values(), torch.tensor(stored.seen.thumbnails), losses(tiny_run)]:
         damage(tensor)
         with pytest.raises(ValueError, match=r"bad.pt is damaged"):
             load_checkpoint("bad.pt")
@@ -43,7 +43,7 @@ def test_a_checkpoint_with_a_wrong_part_is_refused(retrieval_run, fault):
     stored = torch.load(retrieval_run / "ckpt.pt")
     wrong = {
         "frozen": stored["frozen"] | {"autoencoder": stored["frozen"]["autoencoder"] | {"weights": {}}},
-        "weights": {**stored["weights"], "x": torch.ones(1)},
+        "weights": {**stored.weights, "x": torch.ones(1)},
         "config": stored["config"] | {"width": 64},
     }
     torch.save(

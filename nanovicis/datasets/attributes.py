@@ -33,6 +33,10 @@ def as_children(values: Values) -> dict[str, list[str]]:
     return {name: sorted(f"{name} {value}" for value in values[name]) for name in sorted(values)}
 
 
+def from_children(children: dict[str, list[str]]) -> Values:
+    return {name: [child.removeprefix(f"{name} ") for child in children[name]] for name in children}
+
+
 def label_rows(values: Values, *parts: Files) -> np.ndarray:
     """Each picture's place among each attribute's values (rows, attributes)."""
     places = {name: {value: i for i, value in enumerate(values[name])} for name in values}

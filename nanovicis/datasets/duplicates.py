@@ -27,20 +27,29 @@ def distinct(files: Files, is_tree: bool) -> Files:
     """Files of the same bytes are one picture of their split. A table's must agree; a tree's may be of two classes."""
     keys, count = files.keys + files.splits, len(files.rows())
     files = files.only({label: rows[np.sort(np.unique(keys[rows], True)[1])] for label, rows in files.classes.items()})
-    if equal := count - len(rows := files.rows()):
+    if equal := count - len(files.rows()):
         print0(f"{equal} file(s) have the same bytes as another, and count once.")
-    _, places, counts = np.unique(keys[rows], return_inverse=True, return_counts=True)
-    disputed = rows[counts[places] > 1]  # they are of several classes
-    if not is_tree:
-        leave_out([files.path(row) for row in disputed], "row(s) that give one picture different values")
-        return files.keeping(np.setdiff1d(rows, disputed))
-    if len(disputed) > 10 + len(rows) / 10:
-        one, other, *_ = map(files.path, disputed[keys[disputed] == keys[disputed[0]]])
+    if is_tree:
+        return files
+    disputed = in_several_classes(files)
+    leave_out([files.path(row) for row in disputed], "row(s) that give one picture different values")
+    return files.keeping(np.setdiff1d(files.rows(), disputed))
+
+
+def in_several_classes(files: Files) -> np.ndarray:
+    """The rows of such pictures, among `distinct` ones."""
+    rows = files.rows()
+    _, places, counts = np.unique((files.keys + files.splits)[rows], return_inverse=True, return_counts=True)
+    return rows[counts[places] > 1]
+
+
+def refuse_overlapping_folders(files: Files) -> None:
+    if len(shared := in_several_classes(files)) > 10 + len(files.rows()) / 10:
+        one, other, *_ = map(files.path, shared[files.keys[shared] == files.keys[shared[0]]])
         raise UserError(
-            f"{len(disputed)} photos lie in several folders, such as {one} and {other}, so these are no tree: pass "
+            f"{len(shared)} photos lie in several folders, such as {one} and {other}, so these are no tree: pass "
             "--dataset photos, which ignores folders, or write them as the columns of a CSV, for --dataset table."
         )
-    return files
 
 
 def are_alike(these: Tensor, those: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from nanovicis.datasets.concept_tree import is_wnid
 from nanovicis.datasets.images import SUFFIXES, Picture
 from nanovicis.datasets.listing import Entry, Files
 from nanovicis.distributed import leave_out, print0, progress
-from nanovicis.files import MANIFEST, UserError, is_ours
+from nanovicis.files import MANIFEST, UserError, expanded, is_ours
 
 CLUTTER = re.compile(r"^\.|^(__MACOSX|@eaDir|Icon\r)$")
 SPLIT = re.compile(r"(.*[ _-])?(train|val|test)(?:ing|id|idation)?([ _-].*|\d+|set|data)?", re.I)
@@ -28,7 +28,7 @@ Context = Sequence[Picture] | str | Path  # pictures, or a folder of them
 Folders = dict[str, list[str]]  # a folder, as "" or "a/b/" -> the names of its subfolders
 
 
-def walk(root: Path) -> list[str]:
+def walk(root: Path, is_quiet: bool = False) -> list[str]:
     """The path of each image below a folder. All else is counted in one line. Links are followed, loops not.
 
     Our own outputs are no data, but for the samples of the very folder that is named.
@@ -62,7 +62,7 @@ def walk(root: Path) -> list[str]:
     rest = ", ".join(f"{len(some)} {kind} ({some[0]})" for kind, some in others.items())
     if not paths:
         raise UserError(f"{root} holds no images{rest and ', only '}{rest}: give a folder of image files.")
-    if rest:
+    if rest and not is_quiet:
         print0(f"In {root}, these are no images: {rest}.", is_aside=True)
     return paths
 
@@ -73,11 +73,14 @@ def list_images(root: Path) -> Files:
 
 
 def pictures_in(items: Context | Picture) -> list[Picture]:
-    """A folder stands for all that it holds."""
+    """A folder stands for all that it holds, and a pattern for all that it matches."""
     pictures: list[Picture] = []
     for item in [items] if isinstance(items, Picture) else items:
-        folder = Path(item).expanduser() if isinstance(item, str | Path) else None
-        pictures += [folder / path for path in walk(folder)] if folder and folder.is_dir() else [item]
+        if not isinstance(item, str | Path):
+            pictures.append(item)
+            continue
+        for path in expanded(Path(item).expanduser()):
+            pictures += [path / name for name in walk(path)] if path.is_dir() else [path]
     if not pictures:
         raise UserError("There are no pictures in that list: give some.")
     return pictures

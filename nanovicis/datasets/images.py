@@ -36,7 +36,9 @@ UPRIGHT = {  # by EXIF orientation
 }
 BICUBIC = Image.Resampling.BICUBIC
 SRGB = ImageCms.createProfile("sRGB")
-MAX_PIXELS = 120_000_000
+MAX_PIXELS = 120_000_000  # that are decoded
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow opens up to twice as many, and so a phone's JPEG of 200 megapixels
+HDR = 16, 18  # the transfer curves PQ and HLG, by their numbers in ITU-T H.273
 LARGE, SHRUNK = 2_000_000, 512  # a picture of more pixels than the first gets a shorter side of the second
 GREY, COLOUR = 10, 3  # cells along a side of a thumbnail
 CELLS = GREY**2 + 2 * COLOUR**2
@@ -118,11 +120,13 @@ def open_image(source: Picture, contents: bytes | None = None) -> Image.Image:
             image = source
         else:
             image = Image.open(io.BytesIO(contents) if contents else Path(source).expanduser(), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
+        if image.info.get("nclx_profile", {}).get("transfer_characteristics") in HDR:
+            raise ValueError("it is an HDR picture, whose colours would come out pale; export it as a plain JPEG")
         is_large = image.width * image.height > LARGE
         if is_large and image is not source:  # a JPEG then decodes at a fraction of its size, and of the time
             image.draft(None, shrunk_size(image))
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
         image.load()
         profile = image.info.get("icc_profile")
         image = eight_bits(upright(image))

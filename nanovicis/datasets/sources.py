@@ -14,7 +14,7 @@ from nanovicis.datasets.duplicates import TrainedOn
 from nanovicis.datasets.feature_cache import Cache
 from nanovicis.datasets.listing import Classes, Files
 from nanovicis.distributed import print0
-from nanovicis.files import UserError
+from nanovicis.files import UserError, is_ours
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Source:
     data: Path = setting(None, "the images; by default those of that checkpoint, or data/<dataset>")
     hierarchy: Path | None = setting(None, "a JSON concept tree, or wordnet, in place of the dataset's own")
     as_tree: bool = setting(False, "take folders that look like splits, as men/shoes and women/shoes do, as concepts")
-    keep_bursts: bool = setting(False, "for --dataset folder: also score photos whose features are nearly the same")
+    keep_bursts: bool = setting(False, "for folders and tables: also score photos whose features are nearly the same")
     table: Sequence[Path] = setting((), "for --dataset table: the CSV, or one for each split; by default metadata.csv")
     attributes: Sequence[str] = setting((), "its columns that are concepts; by default all that can serve")
 
@@ -72,7 +72,7 @@ def open_source(source: Source, checkpoint: Checkpoint | None, cache: Cache, use
 
     is_same = name == checkpoint.dataset and (use != "fine-tune" or root.resolve() == home.resolve())
     if is_same:
-        source = replace(source, table=source.table or [root / path for path in checkpoint.tables])
+        source = replace(source, table=source.table or [find_table(root / x, checkpoint) for x in checkpoint.tables])
     elif use == "fine-tune" or name in ("photos", "table"):
         concepts = {}
     if is_same and use == "fine-tune":  # it reads the concepts anew, but with the options that those were read with
@@ -84,12 +84,20 @@ def open_source(source: Source, checkpoint: Checkpoint | None, cache: Cache, use
     past, training = CheckpointData(checkpoint.seen, concepts), checkpoint.training
     if use != "resume" or not training or training.photos is None:
         return source, past
+    if name == "photos" and (table := checkpoint.path.with_name("metadata.csv")).exists() and not is_ours(table):
+        print0(f"{table} has changed, and this run keeps its first labels: for the new, use --init with another --out.")
     photos = {label: digests.numpy().copy() for label, digests in training.photos.items()}
     listed = None if training.listed is None else training.listed.numpy().copy()  # the file's map must not last
     return source, replace(past, photos=photos, listed=listed)
 
 
-def resumed_files(listed: Files, past: CheckpointData) -> Files:
+def find_table(path: Path, checkpoint: Checkpoint) -> Path:
+    """One that lay in a run's folder moves with that folder."""
+    beside = checkpoint.path.with_name(path.name)
+    return beside if beside.exists() and not path.exists() else path
+
+
+def resumed_files(listed: Files, past: CheckpointData, source: Source) -> Files:
     """The very photos that a run began with, in their order and their classes of then."""
     rows = listed.rows()
     if not past.photos:
@@ -106,12 +114,12 @@ def resumed_files(listed: Files, past: CheckpointData) -> Files:
     for label, digests in past.photos.items():
         classes[label] = order[known.searchsorted(digests)]
         moved += int(np.isin(digests, listed.digests[listed.classes.get(label, [])], invert=True).sum())
-    if listed.classes.keys().isdisjoint(classes):  # the run made its own classes
+    if source.dataset != "table" and listed.classes.keys().isdisjoint(classes):  # an old run made its own classes
         moved = 0
     new = 0 if past.listed is None else len(np.setdiff1d(known, past.listed))
     if new or moved:
         print0(
-            f"{listed.root} has changed, by {new} new photo(s) and {moved} moved to another class. This run trains on "
-            "its photos as they were; for the folder as it is, use --init with another --out."
+            f"{[*source.table, listed.root][0]} has changed, by {new} new photo(s) and {moved} moved to another class. "
+            "This run trains on its photos as they were; for the data as they are, use --init with another --out."
         )
     return listed.only(classes)

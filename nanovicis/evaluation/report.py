@@ -21,6 +21,7 @@ Scores = dict[str, float]
 CONTROLS = {  # and what it means if a model does no better
     "wrong context": "nothing shows that it uses the set",
     "raw DINOv2 neighbours": "plain feature search would serve these photos as well",
+    "raw neighbours": "plain feature search would serve these photos as well",
 }
 PAPER_TOY = {"one concept": {"accuracy": 90.96, "entropy": 1.88}, "two concepts": {"accuracy": 90.57, "entropy": 1.77}}
 SHARED = {1: "one concept", 2: "two concepts", 3: "three concepts"}  # App. A's words for the attributes of a set
@@ -139,26 +140,27 @@ def print_and_save(report: Report, path: Path | None, briefly: bool = False) -> 
 
 
 def verdict(score: Callable[[Results], Scores], tried: dict[str, Results], held_out: float) -> str:
-    """What a table on photos shows, in a sentence. The model's results come first in `tried`, then the controls'.
+    """What a table shows by its first score, in a sentence. In `tried` the model comes first, and then the controls.
 
     `held_out` is the usual number of photos in a class. A control meets the model on the tasks that both have.
     """
     if held_out < 5:
         return f"A usual class has {held_out:.0f} held-out photo(s), too few to tell whether the model works: add more."
     ours = next(iter(tried.values()))
-    lead = ""
+    key, lead = next(iter(score(ours))), ""
     for name, meaning in CONTROLS.items():
         if name not in tried:
             continue
         on_its_tasks = {task: ours[task] for task in tried[name]}
         both = [with_intervals(score, results) for results in (on_its_tasks, tried[name])]
-        if not all("per_concept_ci" in scores for scores in both):
-            return f"It takes {FEWEST_EPISODES} --episodes to tell whether the model beats its controls."
-        mine, theirs = (scores["per_concept"] for scores in both)
-        figures = f"{mine:.0f} per concept against {theirs:.0f}, on the tasks that both have"
-        if mine - theirs <= math.hypot(*(scores["per_concept_ci"] for scores in both)):
+        if not all(f"{key}_ci" in scores for scores in both):
+            more = "--queries an attribute" if key == "accuracy" else "--episodes"
+            return f"It takes {FEWEST_EPISODES} {more} to tell whether the model beats its controls."
+        mine, theirs = (scores[key] for scores in both)
+        figures = f"{mine:.0f} {key.replace('_', ' ')} against {theirs:.0f}, on the tasks that both have"
+        if mine - theirs <= math.hypot(*(scores[f"{key}_ci"] for scores in both)):
             return f"The model does not beat the control `{name}` ({figures}), so {meaning}."
         lead = lead or f"The model beats the control `{name}` ({figures})"
     if "wrong context" not in tried:
-        return "Each concept lies above or below all others, so there is no wrong context to show that the set is used."
+        return "No concept is unrelated to the others, so there is no wrong context to show that the set is used."
     return f"{lead}, so it does use the set."

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from nanovicis.datasets.duplicates import TrainedOn
 from nanovicis.datasets.feature_cache import Cache, Images
@@ -11,32 +12,36 @@ from nanovicis.distributed import leave_out
 from nanovicis.files import UserError
 from nanovicis.networks.frozen import Frozen
 
-PROBES = 300  # held-out photos by which the usual distance to another class is measured
+SAMPLE = 200  # photos of a class by which its usual distance is measured
 
 
 def without_bursts(held_out: Files, listed: Files, seen: TrainedOn, frozen: Frozen, cache: Cache) -> Files:
-    """Two photos of a class are near-duplicates if their unit features are nearer than half the median distance from a
-    photo to the nearest one of another class. A held-out one goes if the other was seen, or comes earlier."""
+    """Two photos of a class are of one burst if their unit features are nearer than a third of the class's median
+    distance. A held-out one goes if the other was seen, or comes earlier. A table's class is a set of equal rows."""
     if len(seen.digests):
         listed = cache.read(listed)
     is_seen, rows = np.isin(listed.digests, seen.digests), held_out.rows()
     images = Images(listed.keeping(np.union1d(rows, np.flatnonzero(is_seen))), frozen, cache)
-    order = images.rows[np.lexsort([listed.digests[images.rows], ~is_seen[images.rows]])]  # those seen come first
-    features = F.normalize(frozen.last_layer(images.features(order)), dim=1)
-    classes = torch.from_numpy(np.unique(images.files.labels()[order], return_inverse=True)[1])
-    asked = torch.from_numpy(np.flatnonzero(~is_seen[order]))
-    probes = asked[:PROBES]
-    gaps = torch.cdist(features[probes], features).masked_fill(classes[probes, None] == classes, torch.inf)
-    limit = (gaps.amin(1).median() / 2).nan_to_num(posinf=0)
+
+    def unit_features(rows: np.ndarray) -> Tensor:
+        return F.normalize(frozen.last_layer(images.features(rows)), dim=1)
+
+    classes = []  # in each, those that were seen come first, and copies count once
+    for some in (some for label, some in images.classes.items() if label):
+        some = some[np.unique(listed.digests[some], return_index=True)[1]]
+        classes += [some[np.argsort(~is_seen[some], kind="stable")]] if len(some) > 1 else []
+    scales = np.array([torch.pdist(unit_features(some[:SAMPLE])).median().item() for some in classes])
+    if classes:  # a class that is all one burst has no such scale, so none is taken as far below the usual one
+        scales = scales.clip(min=np.median(scales.repeat(list(map(len, classes)))) / 2)
 
     bursts: list[int] = []
-    for label in classes[asked].unique():
-        these, those = asked[classes[asked] == label], torch.where(classes == label)[0]
-        is_near = (torch.cdist(features[these], features[those]) < limit) & (those < these[:, None])
-        bursts += order[these[is_near.any(1)].numpy()].tolist()
+    for some, scale in zip(classes, scales, strict=True):
+        features, asked = unit_features(some), np.flatnonzero(~is_seen[some])
+        is_near = (torch.cdist(features[asked], features) < scale / 3).numpy()
+        bursts += some[asked[(is_near & (np.arange(len(some)) < asked[:, None])).any(1)]].tolist()
     leave_out([listed.path(row) for row in bursts], "photo(s) of bursts from the score")
     files = held_out.keeping(np.setdiff1d(rows, bursts))
-    if bursts and sum(len(some) > 1 for some in files.classes.values()) < 2:
+    if 2 * len(bursts) > len(rows) and sum(len(some) > 1 for some in files.classes.values()) < 2:
         raise UserError(
             f"The held-out photos of {listed.root} are nearly the same as others of their class, as in a burst, so a "
             "score would say nothing: add different photos, or pass --keep-bursts if they are."

@@ -17,6 +17,18 @@ from nanovicis.datasets.concept_tree import composed
 from nanovicis.distributed import print0
 from nanovicis.files import UserError, file_errors
 
+# Those in which Excel saves a table: Unicode, and Windows' code pages.
+ENCODINGS = [
+    "ascii",
+    "utf_8",
+    "utf_16",
+    *(f"cp{n}" for n in range(1250, 1259)),
+    "cp874",
+    "cp932",
+    "gbk",
+    "cp949",
+    "cp950",
+]
 END = "the end of the file"
 
 Rows = dict[int, list[str]]  # a line's number -> its cells
@@ -42,18 +54,24 @@ class Sheet:
 
 
 def read_text(path: Path) -> str:
-    from charset_normalizer import from_bytes  # the toy runs without it
+    from charset_normalizer import CharsetMatch, from_bytes  # the toy runs without it
 
     with file_errors("read", path), (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
         try:
-            readings = from_bytes(file.read(), threshold=math.inf)  # best first; a table is too odd for its threshold
+            readings = from_bytes(file.read(), threshold=math.inf, cp_isolation=ENCODINGS)  # tables are odd text
         except (EOFError, zlib.error) as error:
             raise OSError(error) from error
-    decoded = max(readings, key=lambda reading: "utf_8" in reading.could_be_from_charset, default=None)
+
+    def merit(reading: CharsetMatch) -> tuple[bool, float, bool]:
+        """A few words of Western Europe read as well in several code pages."""
+        return "utf_8" in reading.could_be_from_charset, -reading.chaos, "cp1252" in reading.could_be_from_charset
+
+    decoded = max(readings, key=merit, default=None)
     if decoded is None or "\0" in str(decoded):
         raise UserError(f"{path} is not text: save it as CSV.")
     if decoded.encoding not in ("ascii", "utf_8"):
-        print0(f"Reading {path} as {decoded.encoding}. If its letters come out wrong, save it as UTF-8.")
+        encoding = "cp1252" if "cp1252" in decoded.could_be_from_charset else decoded.encoding
+        print0(f"Reading {path} as {encoding}. If its letters come out wrong, save it as UTF-8.")
     return composed(str(decoded))
 
 

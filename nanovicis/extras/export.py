@@ -49,5 +49,6 @@ def write_export(flags: dict[str, Any]) -> None:
     with atomic_write(export.out) as file:
         torch.save(contents, file)
     print(f"Wrote {export.out} ({export.out.stat().st_size / 1e6:.1f} MB)")
+    print("It holds the names of the concepts: those of your folders, or of your table's columns and values.")
     if config.autoencoder == "linear":
         print("It holds the principal components of its training photos, and those can show the photos.")

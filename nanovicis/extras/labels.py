@@ -1,6 +1,6 @@
-"""Labels for photos that have none: a kind from their features, and a colour from their pixels.
+"""A step before a run on photos without labels: it guesses a kind from their features, and a colour from their pixels.
 
-They go into a table, which the user can correct. Like any labels, they only choose which photos meet in an episode.
+They go into a table, which the user can correct. From there on the run is that table's, as with any other labels.
 """
 
 import csv
@@ -9,11 +9,13 @@ import io
 import os
 import shlex
 import subprocess
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,17 +23,22 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from nanovicis.datasets.attributes import Values, class_of
+from nanovicis.checkpoint import Checkpoint
+from nanovicis.datasets.attributes import Values
 from nanovicis.datasets.concept_tree import Tree
-from nanovicis.datasets.feature_cache import Cache, Images, Output, hashed
-from nanovicis.datasets.folders import ANY_FOLDERS, walk
+from nanovicis.datasets.feature_cache import Cache, Images, hashed
+from nanovicis.datasets.folders import ANY_FOLDERS, find_splits, walk
 from nanovicis.datasets.listing import SPLITS, Entry, Files
 from nanovicis.datasets.shards import Shards
+from nanovicis.datasets.sources import Source
 from nanovicis.distributed import on_rank0, print0
-from nanovicis.extras.tables import FEWEST_IF_NAMED, from_children, values_in
+from nanovicis.extras.tables import FEWEST_IF_NAMED, spelled
 from nanovicis.files import UserError, write_output
+from nanovicis.hardware import Compute
 from nanovicis.networks.frozen import Frozen
+from nanovicis.presets import Config
 
+ATTRIBUTES = "kind", "colour"
 FEWEST_PHOTOS = 30
 MOST_KINDS = 300
 SAMPLE = 100  # k-means sees at most so many photos a centre
@@ -104,57 +111,77 @@ def as_text(cell: str, guard: str) -> str:
     return guard + cell if cell.startswith(("=", "+", "-", "@", " ", "\t", "\r")) else cell
 
 
-def list_photos(root: Path, concepts: dict[str, list[str]]) -> tuple[Files, Values]:
-    """Every picture below a folder, for training. A resumed run has its `concepts`, and knows each photo's class."""
-    return Files(root, [Entry(path, split="train") for path in walk(root)]), from_children(concepts)
+def list_photos(root: Path, is_new_run: bool) -> Files:
+    """Every picture below a folder, with no class. A new run holds out a val/ that lies beside a train/."""
+    paths, val = walk(root, is_quiet=True), None  # reading the table will count the other files
+    with suppress(UserError):  # albums may be called anything
+        splits = find_splits(paths)
+        val = splits.get("val") if "train" in splits and is_new_run else None
+    return Files(root, [Entry(path, split="val" if val and path.startswith(val) else "train") for path in paths])
 
 
-def lacks_concepts(dataset: Any) -> bool:
-    """Whether a `Dataset` of photos needs labels. One level of folders is one concept, and a set needs a choice."""
-    train = dataset.train
-    if dataset.source.hierarchy or not isinstance(dataset.concepts, Tree):
-        return not dataset.concepts
-    if len(dataset.concepts.children) < 2 or 2 * len(train.classes.get("", ())) > len(train.rows()):
+def needs_labels(source: Source, train: Files, concepts: Tree | Values) -> bool:
+    """One level of folders is one concept, and a set needs a choice."""
+    if source.hierarchy or not isinstance(concepts, Tree):
+        return not concepts
+    if len(concepts.children) < 2 or 2 * len(train.classes.get("", ())) > len(train.rows()):
         return bool(train.classes)
-    print0(f"The folders in {train.root} are taken for kinds of thing. If they are not, {ANY_FOLDERS}.")
+    if source.dataset == "folder":
+        print0(f"The folders in {train.root} are taken for kinds of thing. If they are not, {ANY_FOLDERS}.")
     return False
 
 
-def with_labels(dataset: Any, frozen: Frozen, cache: Cache, outputs: list[Output], table: Path) -> Any:
-    """Write the `table` of a `Dataset`, whose photos then all train. If most have classes, those are the kinds."""
-    files = dataset.files
+def folder_kinds(files: Files) -> list[str] | None:
+    """Each photo's subfolder, if most lie in one. Copies of a photo get one kind: that of their smallest folder."""
+    folders = {name: set(files.digests[rows].tolist()) for name, rows in files.classes.items() if name}
+    counts = Counter(chain(*folders.values()))
+    kinds: dict[int, str] = {}
+    for name in sorted(folders, key=lambda name: -len(folders[name])):
+        copies = sum(counts[digest] > 1 for digest in folders[name])
+        elsewhere = len(counts) - len(folders[name]) + copies
+        is_whole_library = len(folders[name]) > elsewhere / 2 < copies and not kinds  # such as All Photos/
+        kinds |= dict.fromkeys(folders[name], "" if is_whole_library else name)
+    sizes = [size for name, size in Counter(kinds.values()).items() if name and size >= FEWEST_IF_NAMED]
+    digests = files.digests[files.rows()].tolist()
+    return [kinds.get(x, "") for x in digests] if len(sizes) > 1 and 2 * sum(sizes) > len(set(digests)) else None
+
+
+def write_guesses(files: Files, frozen: Frozen, cache: Cache, table: Path) -> None:
     if len(files) < FEWEST_PHOTOS:
         raise UserError(f"{files.root} has {len(files)} photo(s), too few to find concepts in: give {FEWEST_PHOTOS}.")
-    colours = Colours(cache)
-    images = Images(cache.read(files, [*outputs, colours]), frozen, cache)
-    sizes = [len(rows) for label, rows in images.classes.items() if label and len(rows) >= FEWEST_IF_NAMED]
-    has_kinds = len(sizes) > 1 and 2 * sum(sizes) > len(images.rows)
-    columns = {
-        "kind": images.files.labels()[images.rows].tolist() if has_kinds else on_rank0(lambda: clusters(images)),
-        "colour": [COLOURS[n] for n in colours.shards.read(images.keys[images.rows])],
-    }
-    counts = {name: Counter(filter(None, column)) for name, column in columns.items()}
-    common = {name: {x for x, count in counts[name].items() if count >= FEWEST_IF_NAMED} for name in columns}
+    colour_cache = Colours(cache)
+    images = Images(cache.read(files, [*cache.outputs(frozen, latents=False), colour_cache]), frozen, cache)
+    of_folders = folder_kinds(images.files)
+    kinds = of_folders or on_rank0(lambda: clusters(images))
+    colours = [COLOURS[n] for n in colour_cache.shards.read(images.keys[images.rows])]
 
     writer = csv.writer(text := io.StringIO())
-    writer.writerow(["file_name", *columns])
-    classes = defaultdict(list)
-    for row, kind, colour in zip(images.rows, *columns.values(), strict=True):
-        writer.writerow([as_text(os.fsdecode(files.names[row]), "./"), as_text(kind, "'"), colour])
-        values = {name: x for name, x in (("colour", colour), ("kind", kind)) if x in common[name]}
-        classes[class_of(values)].append(row)
-    on_rank0(lambda: write_output(table, text.getvalue().encode("utf-8-sig", "backslashreplace"), "run"))
+    writer.writerow(["file_name", *ATTRIBUTES, "split"])
+    for row, kind, colour in zip(images.rows, kinds, colours, strict=True):
+        name, split = spelled(os.fsdecode(files.names[row])), "val" if files.splits[row] == SPLITS["val"] else "train"
+        writer.writerow([as_text(name, "./"), as_text(spelled(kind), "'"), colour, split])
+    on_rank0(lambda: write_output(table, text.getvalue().encode("utf-8-sig"), "run"))
+    origin = "subfolder (--dataset photos ignores those)" if of_folders else "cluster of features"
+    print0(f"Wrote {table}: each photo's kind is its {origin}, and its colour is guessed.")
 
+
+def guess_labels(
+    source: Source, files: Files, config: Config, compute: Compute, start: Checkpoint | None, cache: Cache, out: Path
+) -> Source:
+    """The table to train on. One that lies in `out`, or beside the start of a fine-tune, may have been corrected."""
+    tables = [out / "metadata.csv"]
+    if start and source.data.resolve() == Path(start.data).resolve():
+        tables.append(start.path.with_name("metadata.csv"))
+    if table := on_rank0(lambda: next(filter(Path.exists, tables), None)):
+        print0(f"Taking {table} as it is. For photos that it lacks, add rows; or move it away, to guess all anew.")
+    else:
+        frozen = Frozen(config, compute, start and replace(start, frozen=deepcopy(start.frozen)))  # it empties those
+        write_guesses(files, frozen, cache, table := tables[0])
     command = ["python", "train.py", "--dataset", "table", "--data", str(files.root), "--table", str(table)]
-    command += ["--attributes", *columns, "--out", f"{table.parent}-corrected"]
-    kinds = "its subfolders (--dataset photos ignores those)" if has_kinds else "clusters of features"
+    command += ["--attributes", *ATTRIBUTES, "--no-final-score", "--out", f"{out}-corrected"]
     print0(
-        f"Wrote {table}: {len(common['kind'])} kinds, which are {kinds}, and {len(common['colour'])} guessed colours.\n"
-        "Every photo trains, in a val folder too, so the run has no score. Try it with sample.py --web.\n"
+        "The run ends with no score: on this file, one would only measure agreement with guesses.\n"
         "To correct the labels, edit that file and run this; name any column that you add in --attributes:\n  "
         + (subprocess.list2cmdline if os.name == "nt" else shlex.join)(command)
     )
-    files = files.only({label: np.array(rows) for label, rows in sorted(classes.items())})
-    files.splits = np.full_like(files.splits, SPLITS["train"])
-    source = replace(dataset.source, dataset="photos", table=())
-    return replace(dataset, source=source, files=files, train=files, concepts=values_in(classes))
+    return replace(source, dataset="table", table=[table], attributes=ATTRIBUTES)

@@ -10,12 +10,12 @@ import re
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from nanovicis.datasets.attributes import Values, class_of
+from nanovicis.datasets.attributes import Values, class_of, from_children
 from nanovicis.datasets.concept_tree import composed
 from nanovicis.datasets.folders import SPLIT, find_splits, walk
 from nanovicis.datasets.listing import Entry, Files
@@ -24,8 +24,8 @@ from nanovicis.distributed import leave_out, print0
 from nanovicis.extras.csv_files import Sheet, read_sheet
 from nanovicis.files import UserError
 
-FEWEST, ENOUGH = 10, 40  # pictures of a value; between the two, it needs a 200th of the table
-FEWEST_IF_NAMED = 3  # in a column that --attributes names
+FEWEST, ENOUGH = 10, 40  # a value needs 0.5% of the rows, but at least the first and at most the second
+FEWEST_IF_NAMED = 3  # in a column that --attributes names, it needs 0.2% of them, and at least these
 EMPTY = {"", "na", "n/a", "#n/a", "nan", "null"}
 SPLIT_HEADING = re.compile(r".*splits?|subset|set|.*partition", re.I)
 SPLIT_FLAG = re.compile(r"is.?(train|val|test).*", re.I)
@@ -39,6 +39,7 @@ class Row(NamedTuple):
     path: str
     split: str | None
     cells: dict[str, str]  # heading in small letters -> text, for those that are not empty
+    has_split_column: bool = False
 
 
 def values_in(classes: Iterable[str]) -> Values:
@@ -46,8 +47,9 @@ def values_in(classes: Iterable[str]) -> Values:
     return {name: sorted({x[name] for x in cells if name in x}) for name in sorted({*chain(*cells)})}
 
 
-def from_children(children: dict[str, list[str]]) -> Values:
-    return {name: [child.removeprefix(f"{name} ") for child in children[name]] for name in children}
+def spelled(name: str) -> str:
+    """A file's name as a table can hold it: a byte that is not UTF-8 is written as %E9."""
+    return composed(re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) - 0xDC00:02X}", name))
 
 
 def plain(text: str) -> str:
@@ -67,7 +69,7 @@ class Names:
 
     def __init__(self, paths: list[str], beside: str):
         self.beside = beside
-        self.by_path = {composed(path): path for path in paths}
+        self.by_path = {spelled(path): path for path in paths}
         self.by_tail = defaultdict(list)
         for spelling, path in self.by_path.items():
             for name in set(map(plain, tails(spelling) + tails(posixpath.splitext(spelling)[0]))):
@@ -75,7 +77,7 @@ class Names:
 
     def find(self, cell: str) -> list[str]:
         """By a path from the table's folder or from --data; or else by the end of a path; or else by a longer one."""
-        name = posixpath.normpath(cell.replace("\\", "/"))
+        name = cell if cell in self.by_path else posixpath.normpath(cell.replace("\\", "/"))
         if exact := self.by_path.get(posixpath.normpath(posixpath.join(self.beside, name))) or self.by_path.get(name):
             return [exact]
         return self.by_tail.get(plain(name)) or [self.by_path[tail] for tail in tails(name) if tail in self.by_path][:1]
@@ -142,14 +144,21 @@ def split_column(sheet: Sheet, candidates: Iterable[int]) -> int | None:
     return None
 
 
+def usual_tables(root: Path, split_folders: Iterable[str]) -> list[Path]:
+    both = ([root / top / "metadata.csv", root / top / "metadata.jsonl"] for top in ["", *split_folders])
+    return [table for names in both for table in [*filter(Path.exists, names)][:1]]
+
+
 def read_rows(source: Source, attributes: Sequence[str]) -> tuple[list[Row], dict[str, str]]:
     """The rows that have a picture, and the spelling of each heading."""
     root, paths = source.data, walk(source.data)
-    tops = find_splits(paths)
-    usual = ([root / top / "metadata.csv", root / top / "metadata.jsonl"] for top in ["", *tops.values()])
-    if not (tables := source.table or [table for both in usual for table in [*filter(Path.exists, both)][:1]]):
+    tops = cache(partial(find_splits, paths))  # a table that has a split column needs none of the folders'
+
+    def folder_split(path: str) -> str | None:
+        return next((split for split, top in tops().items() if path.startswith(top)), None)
+
+    if not (tables := source.table or usual_tables(root, tops().values())):
         raise UserError(f"{root} has no metadata.csv: pass --table with the CSV of its pictures, or --dataset photos.")
-    folder_splits = {path: split for path in paths for split, top in tops.items() if path.startswith(top)}
     entries, lost, overlong = [], [], []
     headings: dict[str, str] = {}
     named: set[str] = set()
@@ -169,7 +178,7 @@ def read_rows(source: Source, attributes: Sequence[str]) -> tuple[list[Row], dic
         place = place.relative_to(root) if place.is_relative_to(root) else Path(*place.parts[-min(len(tables), 2) :])
         its_split = next(filter(None, map(split_of, re.split(r"[/.]", place.as_posix())[::-1])), None)
         its_split = its_split if len(tables) > 1 else None
-        its_paths = [path for path in paths if its_split and folder_splits.get(path) == its_split]
+        its_paths = [path for path in paths if its_split and folder_split(path) == its_split]
         names = Names(its_paths or paths, composed(place.parent.as_posix()))
         key = key_column(sheet, names)
         others = [i for i, heading in enumerate(sheet.header) if heading and i != key]
@@ -183,15 +192,38 @@ def read_rows(source: Source, attributes: Sequence[str]) -> tuple[list[Row], dic
                 continue
             cells = {name: " ".join(row[i].split()) for name, i in columns.items() if row[i].casefold() not in EMPTY}
             if split is None:
-                entries.append(Row(path, its_split or folder_splits.get(path), cells))
+                entries.append(Row(path, its_split or folder_split(path), cells))
             else:
-                entries.append(Row(path, split_of(row[split]) or SPLIT_NUMBERS.get(plain(row[split])), cells))
+                entries.append(Row(path, split_of(row[split]) or SPLIT_NUMBERS.get(plain(row[split])), cells, True))
     if len(tables) > 1 and not any(entry.split for entry in entries):
         raise UserError(f"Nothing says which split {tables[0]} is: call them train.csv and val.csv, or join them.")
     leave_out(overlong, "row(s) with more cells than headings")
     leave_out(lost, "row(s) with no picture")
-    leave_out([path for path in paths if path not in named], "picture(s) with no row")
+    leave_out([path for path in paths if path not in named], "picture(s) with no row (add rows to use them)")
     return entries, headings
+
+
+def used_splits(entries: list[Row]) -> dict[str | None, str | None]:
+    """Each split that is read, with the one that it serves as. None leaves it to data.py, which holds a fifth out."""
+    splits = {entry.split for entry in entries} - {None}
+    if (val := "val" if "val" in splits else "test") in splits:
+        return {"train": "train", val: "val"}
+    if any(entry.has_split_column for entry in entries):  # it says that all of these train
+        return {"train": "train"}
+    return {"train" if splits else None: None}
+
+
+def item_column(entries: list[Row], columns: Iterable[str], attributes: list[str]) -> str:
+    """One that is no attribute, and whose values repeat. Either they are mostly rare; or they are many, and the rows of
+    one nearly always agree in the attributes. Of several, it is that in which most values repeat."""
+    rare, repeats = min(max(FEWEST, len(entries) // 200), ENOUGH), {}
+    for name in sorted(set(columns) - set(attributes)):
+        rows = [(plain(x.cells[name]), *map(x.cells.get, attributes)) for x in entries if name in x.cells]
+        counts = Counter(row[0] for row in rows)
+        are_rare = 2 * sum(count for count in counts.values() if count >= rare) < len(rows)
+        if are_rare or (len(counts) >= 20 and len(set(rows)) <= 1.2 * len(counts)):
+            repeats[name] = sum(count > 1 for count in counts.values())
+    return max((name for name in repeats if repeats[name]), key=repeats.__getitem__, default="")
 
 
 def read_table(source: Source, concepts: dict[str, list[str]]) -> tuple[Files, Values]:
@@ -200,29 +232,25 @@ def read_table(source: Source, concepts: dict[str, list[str]]) -> tuple[Files, V
     if known and asked and asked != {name.casefold() for name in known}:
         raise UserError(f"The model has --attributes {' '.join(known)}: keep that, or fine-tune with --init.")
     entries, headings = read_rows(source, source.attributes or list(known))
-    splits = {entry.split for entry in entries} - {None}
-    val = "val" if "val" in splits else "test"
-    used: dict[str | None, str | None]
-    used = {"train": "train", val: "val"} if val in splits else {"train" if splits else None: None}
+    used = used_splits(entries)
     leave_out([entry.path for entry in entries if entry.split not in used], "picture(s) of another split, or of none")
     entries = [entry for entry in entries if entry.split in used]
 
-    fewest = min(max(FEWEST_IF_NAMED if asked else FEWEST, len(entries) // 200), ENOUGH)
+    fewest = min(max(FEWEST_IF_NAMED, len(entries) // 500) if asked else max(FEWEST, len(entries) // 200), ENOUGH)
     usable = {name: {plain(value): value for value in values} for name, values in known.items()}
-    repeats = {}  # of each column that may name items, how many values repeat
-    for name, heading in sorted(headings.items()):
+    for name, heading in [] if known else sorted(headings.items()):
         spellings = Counter(entry.cells[name] for entry in entries if name in entry.cells)
         counts = Counter(map(plain, spellings.elements()))
-        common = {plain(text): text for text in sorted(spellings, key=lambda text: (spellings[text], text))}
-        common = {value: text for value, text in common.items() if counts[value] >= fewest}
+        texts = {plain(text): text for text in sorted(spellings, key=lambda text: (spellings[text], text))}
+        common = {value: text for value, text in texts.items() if counts[value] >= fewest}
         kept = sum(counts[value] for value in common)
-        if not known and len(common) > 1 and (name in asked if asked else 2 * kept >= len(entries)):
+        if len(common) > 1 and (name in asked if asked else 2 * kept >= len(entries)):
             usable[heading] = common
             print0(
                 f"{heading}: {len(common)} values on {kept} pictures; {len(entries) - kept} have a rare one or none."
             )
-        elif 2 * kept < counts.total() and name not in map(str.casefold, known):
-            repeats[name] = sum(count > 1 for count in counts.values())
+            rare = [f"{texts[value]} ({count})" for value, count in counts.most_common() if value not in common]
+            leave_out(rare, f"value(s) of {heading} that have under {fewest} pictures")
     if unusable := asked - {name.casefold() for name in usable}:
         raise UserError(f"The column {min(unusable)} has no two values of {fewest} pictures each: leave it out.")
     if len(usable) < 2:
@@ -230,8 +258,7 @@ def read_table(source: Source, concepts: dict[str, list[str]]) -> tuple[Files, V
             f"The table of {source.data} gives {len(usable)} attribute(s), so a context would have nothing to say: "
             f"it needs two columns, each with two values of {fewest} pictures or more."
         )
-    item = max((name for name in repeats if repeats[name]), key=repeats.__getitem__, default="")
-    if item:
+    if item := item_column(entries, headings, [name.casefold() for name in usable]):
         print0(f"{headings[item]} names items: the photos of one stay on one side of the split.")
 
     listed, blank = {}, []
