@@ -172,7 +172,7 @@ def project(query: Tensor, directions: Tensor) -> Tensor:
 
 
 def gram_schmidt(vectors: Tensor) -> Tensor:
-    """Departure: orthogonal unit vectors (B, K, D). Left free, four count as about two, and learn more slowly."""
+    """Departure: orthogonal unit vectors (B, K, D). Left free, four overlap in part, and learn more slowly."""
     done = vectors[:, :0]
     for vector in vectors.split(1, dim=1):
         new_part = vector - project(vector, done)

@@ -8,7 +8,7 @@ Start reading at `Sampler.generate`.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -48,7 +48,7 @@ class Inference(Hardware):
     seed: int = setting(0, "seed of all that is drawn at random", least=0, most=2**32)
     guidance: float | None = setting(None, "classifier-free guidance; higher is more faithful; by default the preset's")
     flow_steps: int | None = setting(None, "steps of the solver; fewer are faster; by default the preset's", least=1)
-    two_step: bool | None = setting(None, "a solver that needs half of Euler's steps; by default the preset's")
+    two_step: bool | None = setting(None, "a solver that needs fewer steps than Euler's; by default the preset's")
     pull: float | None = setting(None, "for retrieval: higher keeps nearer the query; by default the preset's", least=0)
     commonality: bool | None = setting(None, "for the authors' model: read what a set shares, not how it varies")
 
@@ -65,6 +65,10 @@ class Request(Inference):
     gallery: Path | None = setting(None, "for preset `retrieval`: the folder of photos to choose from")
     rank: Path | None = setting(None, "draw nothing new, but sort this folder's photos by the query's value")
     web: Path | None = setting(None, "open a page on which to click the set and the query among this folder's pictures")
+    port: int = setting(7860, "for --web; if it is busy, the page takes another", least=0, most=65535)
+    host: Sequence[str] = setting(
+        ("127.0.0.1",), "for --web: where to listen, and then other names that the page goes by"
+    )
 
 
 @dataclass
@@ -97,14 +101,19 @@ class Sampler:
         return Prompt(self.tokens(context), self.features([query]))
 
     def latents(
-        self, prompts: list[Prompt], samples: int, guidance: float | None = None, seed: int = 0
+        self,
+        prompts: list[Prompt],
+        samples: int,
+        guidance: float | None = None,
+        seed: int = 0,
+        on_step: Callable[[], object] | None = None,
     ) -> Iterator[Tensor]:
         """B * samples latents that keep the values of all the prompts. They come in chunks, each as it is done."""
         conditions = [self.conditions(prompt, samples) for prompt in prompts]
         noise = self.noise(len(conditions[0]), seed)
         for start in range(0, len(noise), self.chunk):
             chunk = slice(start, start + self.chunk)
-            yield self.flow([condition[chunk] for condition in conditions], noise[chunk], guidance)
+            yield self.flow([condition[chunk] for condition in conditions], noise[chunk], guidance, on_step)
 
     @torch.no_grad()
     def conditions(self, prompt: Prompt, samples: int) -> Tensor:
@@ -118,13 +127,19 @@ class Sampler:
         return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(self.frozen.device)
 
     @torch.no_grad()
-    def flow(self, conditions: list[Tensor], noise: Tensor, guidance: float | None) -> Tensor:
+    def flow(
+        self,
+        conditions: list[Tensor],
+        noise: Tensor,
+        guidance: float | None,
+        on_step: Callable[[], object] | None = None,
+    ) -> Tensor:
         """3. The generator carries noise to latents, of which the decoder then makes pictures."""
         config = self.config
         guidance = config.guidance if guidance is None else guidance
         field = make_field(self.model.eval().generator, conditions, guidance, config)
         with self.frozen.compute.autocast(config.width), progress(None, "sampling", total=config.flow_steps) as bar:
-            x = flow_sample(reporting(field, bar.update), noise, config.flow_steps)
+            x = flow_sample(reporting(field, on_step or bar.update), noise, config.flow_steps)
         if not x.isfinite().all():
             raise UserError(f"The samples are not finite at guidance {guidance:g}: lower it.")
         return x
@@ -192,7 +207,9 @@ class Sampler:
 
     @cached_property
     def chunk(self) -> int:
-        """Latents that are made at once. A large model on a CPU makes one, so that its first picture comes early."""
+        """Latents that are made at once. A slow model on a CPU makes one, so that its first picture comes early."""
+        if self.frozen.device.type != "cuda" and self.config.is_slow:
+            return 1
         room = 2e10 if self.frozen.device.type == "cuda" else 2e8
         return math.ceil(room / sum(parameter.numel() for parameter in self.model.parameters()))
 
@@ -259,7 +276,10 @@ def main() -> None:
     if request.web:
         from nanovicis.extras.page import serve
 
-        return serve(Sampler.of(load_checkpoint(request.ckpt), request), request)
+        sampler = Sampler.of(load_checkpoint(request.ckpt), request)
+        sampler = sampler.with_gallery(request.gallery or (request.web if sampler.frozen.retrieves else None))
+        drawing = request.samples, request.guidance, request.seed, request.out
+        return serve(sampler, request.web, request.host, request.port, *drawing)
 
     # Bad files are refused before a large model loads.
     files = paired(request.context, request.query)

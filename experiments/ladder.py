@@ -28,6 +28,7 @@ from experiments.study import run, save_figure
 from model import setting
 from nanovicis.datasets.listing import Files
 from nanovicis.evaluation.report import Report, Scores, print_and_save
+from nanovicis.files import file_errors
 from nanovicis.hardware import Hardware
 from nanovicis.presets import PRESETS
 from train import Parts, train
@@ -79,7 +80,8 @@ def read_log(folder: Path) -> dict[str, np.ndarray]:
 
 
 def scores_of(folder: Path) -> Scores:
-    table, log = json.loads((folder / "scores.json").read_bytes()), read_log(folder)
+    with file_errors("read", path := folder / "scores.json"):
+        table, log = json.loads(path.read_bytes()), read_log(folder)
     scores = {"per_concept": table["per_concept"], "wrong_context": table["rows"]["wrong context"]["per_concept"]}
     return scores | {"diversity": table["diversity"], "directions": float(log["directions"][-1])}
 

@@ -61,7 +61,7 @@ class Config(Recipe):
     sample_past_clamp: bool = setting(False, "with predict_target: take Euler steps after CLAMP_TIME", flag=False)
     keep_brightness: bool = setting(False, "for --autoencoder pixels: guidance may not brighten or dim a picture")
     flow_steps: int = setting(50, "steps of the solver in sampling", least=1)
-    two_step: bool = setting(False, "sample by Adams-Bashforth's rule, which needs half of Euler's steps")
+    two_step: bool = setting(False, "sample by Adams-Bashforth's rule, which needs fewer steps than Euler's")
     pull: float = setting(
         0.0, "for retrieval: how much a photo's distance from the query's coordinates counts", least=0
     )
@@ -81,6 +81,11 @@ class Config(Recipe):
     @property
     def context_is_cached(self) -> bool:
         return self.cache_patches or not self.patch_tokens
+
+    @property
+    def is_slow(self) -> bool:
+        """To sample from, as B, L and the authors' model are."""
+        return self.width > 256
 
     def __post_init__(self) -> None:
         if any(width % math.lcm(self.head_dim, 4) for width in (self.width, self.set_width)):

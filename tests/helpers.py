@@ -207,14 +207,15 @@ def made_up_face(species, side=80):
 
 
 def write_faces(root, count=16):
-    """As AnimalFace.zip unpacks, with its people. Each face is moved and tinted, and they have several sizes."""
+    """As AnimalFace.zip unpacks, with its people. Each face is moved and has its own texture; their sizes differ."""
     rng = np.random.RandomState(0)
     for species, folder in enumerate([*FOLDERS, "HumanHead"]):
         (root / "Image" / folder).mkdir(parents=True)
         for n in range(count):
             side = 40 + n % 3 * 20
             face = made_up_face(species, side).roll(rng.randint(-3, 4, 2).tolist(), (1, 2)).permute(1, 2, 0).numpy()
-            pixels = 255 * face * rng.uniform(0.6, 1, 3)
+            texture = rng.uniform(-40, 40, (10, 10, 3)).repeat(side // 10, 0).repeat(side // 10, 1)
+            pixels = 40 + 175 * face + texture
             write_pixels(root / "Image" / folder / f"face, {n:02}.png", pixels[:, n % 2 * 4 :])
     return root
 

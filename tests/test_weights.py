@@ -43,7 +43,7 @@ def test_a_checkpoint_with_a_wrong_part_is_refused(retrieval_run, fault):
     stored = torch.load(retrieval_run / "ckpt.pt")
     wrong = {
         "frozen": stored["frozen"] | {"autoencoder": stored["frozen"]["autoencoder"] | {"weights": {}}},
-        "weights": {**stored.weights, "x": torch.ones(1)},
+        "weights": {**stored["weights"], "x": torch.ones(1)},
         "config": stored["config"] | {"width": 64},
     }
     torch.save(

@@ -108,8 +108,8 @@ def image_bytes(path: Path) -> bytes:
         return file.read()
 
 
-def open_image(source: Picture, contents: bytes | None = None) -> Image.Image:
-    """A picture as a viewer shows it: upright, in sRGB, on white, and shrunk if it is large.
+def open_image(source: Picture, contents: bytes | None = None, is_whole: bool = False) -> Image.Image:
+    """A picture as a viewer shows it: upright, in sRGB, on white, and shrunk if it is large, unless it `is_whole`.
 
     `contents` are the bytes of its file, if those have been read.
     """
@@ -119,10 +119,10 @@ def open_image(source: Picture, contents: bytes | None = None) -> Image.Image:
         if isinstance(source, Image.Image):
             image = source
         else:
-            image = Image.open(io.BytesIO(contents) if contents else Path(source).expanduser(), formats=FORMATS)
+            image = Image.open(Path(source).expanduser() if contents is None else io.BytesIO(contents), formats=FORMATS)
         if image.info.get("nclx_profile", {}).get("transfer_characteristics") in HDR:
             raise ValueError("it is an HDR picture, whose colours would come out pale; export it as a plain JPEG")
-        is_large = image.width * image.height > LARGE
+        is_large = image.width * image.height > (MAX_PIXELS if is_whole else LARGE)
         if is_large and image is not source:  # a JPEG then decodes at a fraction of its size, and of the time
             image.draft(None, shrunk_size(image))
         if image.width * image.height > MAX_PIXELS:

@@ -1,1 +1,1 @@
-"""What eval.py needs beside its loop: judges, plain neighbours, and the table of scores."""
+"""What eval.py needs beside its loop: judges, nearest neighbours, and the table of scores."""

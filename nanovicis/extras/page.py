@@ -1,179 +1,191 @@
-"""`sample.py --web FOLDER`: a page on which a set and a query are chosen by clicking on pictures."""
+"""`sample.py --web FOLDER`: the server of page.html, on which a set and a query are chosen by clicking on pictures.
 
-import html
-import math
+The browser holds the choice, in its address. The server answers one question at a time, and keeps only caches.
+"""
+
+import errno
+import io
+import ipaddress
+import json
+import logging
 import os
-from collections.abc import Iterator
-from functools import partial
+import socket
+import sys
+import threading
+import webbrowser
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from threading import Lock
 from typing import Any
-
-from PIL import Image, ImageOps
+from urllib.parse import urlsplit
 
 from nanovicis.datasets.folders import list_images
-from nanovicis.datasets.images import Picture, open_image
+from nanovicis.datasets.listing import Files
+from nanovicis.distributed import print0
+from nanovicis.extras.page_model import Answerer, Model, Pairs
+from nanovicis.extras.page_pictures import Library, encoded, picture_id, shown_name
+from nanovicis.extras.retrieval import Gallery
 from nanovicis.files import UserError
 
 try:
-    import gradio as gr
+    from flask import Flask, Response, abort, request, send_file
+    from werkzeug.serving import make_server
 except ImportError as error:
-    raise UserError("--web needs Gradio: pip install gradio") from error
+    raise UserError("--web needs Flask: pip install flask") from error
 
-PAGE = 40  # pictures of the folder that are shown at a time
-IDEA = "Choose a set that {} a concept. The results keep the query's value of it."
-CLICKS = "Choose where pictures go. A click puts one there, and another click takes it out."
-WRITING = Lock()  # two threads may show the same picture
-CSS = """
-/* Gradio's own sizes would need two screens. */
-.gradio-container .app { padding: 10px 16px !important; max-width: none !important }
-.column, .row { gap: 8px !important }
-.grid-wrap, .empty { min-height: 0 !important; max-height: none !important; overflow-y: auto !important }
-.grid-container { grid-template: none / repeat(8, minmax(0, 1fr)) !important; grid-auto-rows: auto !important }
-.grid-container.pt-6 { padding-top: 22px !important }
-.empty { height: 96px !important }
-.empty .icon { display: none }
-textarea { min-height: 62px }
-.info-text, .info-text * { color: var(--body-text-color) !important }
-.thumbnail-lg, .gallery-container img { border-radius: 0 !important }
-#chosen { display: grid; grid-template-columns: 7fr 2fr }
-#chosen .block { min-width: 0 !important; min-height: 100px }
-#chosen .grid-container { grid-template-columns: repeat(auto-fill, 56px) !important }
-#drop .wrap { flex-direction: row; gap: 8px; min-height: 0; padding: 8px }
-#drop .icon-wrap { margin: 0 }
-.caption-label { max-width: 100% !important; padding: 0 2px !important; font-size: 10px !important }
-.preview { position: fixed !important; inset: 0; z-index: 1000 !important }
-"""
-
-Chosen = list[list[Image.Image]]  # a set, its query, and perhaps a second pair; every tab has its own
-Shelf = partial(gr.Gallery, object_fit="contain", buttons=["download"])
-on = partial(gr.on, show_progress="hidden", trigger_mode="multiple")  # or a quick second click would be lost
+UPLOAD_MB = 64
+HEADERS = {  # the page asks no other host for anything, and no other site may show its pictures
+    "Content-Security-Policy": "default-src 'none'; img-src 'self' data:; connect-src 'self'; frame-ancestors 'self'; "
+    "script-src 'unsafe-inline'; style-src 'unsafe-inline'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
 
 
-def shown(source: Picture) -> Path:
-    """A copy for the browser. Given the picture itself, Gradio would write its file anew while it is being served."""
-    picture = open_image(source)
-    path = Path(os.environ["GRADIO_TEMP_DIR"], f"{hash(picture.tobytes())}.jpeg")
-    with WRITING:
-        if not path.exists():  # a browser would blur a small picture if it had to enlarge it
-            ImageOps.scale(picture, math.ceil(256 / max(picture.size)), Image.Resampling.NEAREST).save(path, quality=95)
-    return path
+def is_allowed(host: str, names: Sequence[str]) -> bool:
+    """Another site can point a name of its own at this machine (DNS rebinding), but not a bare address."""
+    with suppress(ValueError):
+        name = urlsplit(f"//{host}").hostname or ""
+        return name in ["localhost", *map(str.lower, names)] or bool(ipaddress.ip_address(name))
+    return False
 
 
-def captioned(result: Image.Image) -> Any:
-    """A photo that was found is shown whole, and not as the square that the model saw."""
-    path = result.info.get("path")
-    return shown(path or result), path and path.name
+def checked_pairs(question: Any, most: int) -> Pairs:
+    with suppress(KeyError, TypeError, ValueError):
+        pairs = [(list(map(str, context)), str(query)) for context, query in question["pairs"]]
+        is_seed = type(question["seed"]) is int and 0 <= question["seed"] < 2**63
+        if is_seed and 1 <= len(pairs) <= most and all(2 <= len(context) <= 64 for context, _ in pairs):
+            return pairs
+    raise UserError("Give a set of 2 to 64 pictures, a query, and a whole number as the seed.")
 
 
-def toggle(chosen: Chosen, part: int, picture: Image.Image) -> Chosen:
-    if picture in chosen[part]:
-        chosen[part].remove(picture)
-    else:
-        chosen[part] = [picture] if part % 2 else [*chosen[part], picture]  # a query stands alone
-    return chosen
+def make_app(answerer: Answerer, about: dict[str, Any], hosts: Sequence[str]) -> Flask:
+    """Both POSTs need a content type that no form can send, so another site's page cannot make them."""
+    app, library = Flask(__name__, static_folder=None), answerer.library
+    app.config["MAX_CONTENT_LENGTH"] = UPLOAD_MB * 10**6
+
+    @app.before_request
+    def refuse_other_names() -> None:
+        if not is_allowed(request.headers.get("Host", ""), hosts):
+            abort(403, "This page does not go by that host name: add the name to --host.")
+
+    @app.after_request
+    def with_headers(response: Response) -> Response:
+        response.headers.update(HEADERS)
+        response.headers.setdefault("Cache-Control", "no-store")
+        return response
+
+    @app.errorhandler(UserError)
+    def explain(error: UserError) -> tuple[dict[str, str], int]:
+        return {"error": str(error)}, 404 if request.method == "GET" else 400
+
+    @app.get("/")
+    def page() -> Response:
+        return Response(Path(__file__).with_name("page.html").read_bytes(), mimetype="text/html")
+
+    @app.get("/about")
+    def describe() -> dict[str, Any]:
+        return about
+
+    @app.get("/thumbnail/<key>")
+    def thumbnail(key: str) -> Response:
+        lasting = {"Cache-Control": "private, max-age=86400, immutable"} if key in library.places else {}
+        return Response(library.thumbnail(key), mimetype="image/webp", headers=lasting)
+
+    @app.get("/full/<key>")
+    def full_size(key: str) -> Response:
+        return Response(encoded(library.open(key, is_whole=True), "JPEG", quality=92), mimetype="image/jpeg")
+
+    @app.get("/original/<key>")
+    def original(key: str) -> Response:
+        name, contents = library.original(key)
+        return send_file(io.BytesIO(contents), "application/octet-stream", as_attachment=True, download_name=name)
+
+    @app.post("/drop")
+    def drop() -> dict[str, str]:
+        if request.mimetype != "application/octet-stream":
+            abort(415)
+        return {"id": library.add(" ".join(request.args.get("name", "picture").split()), request.get_data())}
+
+    @app.post("/draw")
+    def draw() -> Response:
+        question = request.get_json()
+        events = answerer.ask(checked_pairs(question, about["mostPairs"]), question["seed"])
+        response = Response((json.dumps(event) + "\n" for event in events), mimetype="application/x-ndjson")
+        response.headers["X-Accel-Buffering"] = "no"  # or nginx would hold the progress back
+        response.call_on_close(events.close)
+        return response
+
+    return app
 
 
-def add_dropped(chosen: Chosen, part: int, paths: list[str]) -> Any:
-    for path in paths:
-        try:
-            toggle(chosen, part, open_image(path))
-        except UserError as error:  # Gradio reads this as HTML, and the folder of its copy means nothing to the user
-            gr.Warning(html.escape(str(error).replace(path, Path(path).name)))
-    return chosen, None
-
-
-def build(sampler: Any, request: Any) -> gr.Blocks:
-    retrieves, is_slow = sampler.frozen.retrieves, sampler.config.width > 256  # B, L and the authors' model
-    paths, complaint = {}, ""
-    sampler = sampler.with_gallery(request.gallery or (retrieves and request.web))
+def list_folder(model: Model, folder: Path) -> tuple[list[Files], str]:
+    """Its listing, and then a gallery's if that lies elsewhere; and what is wrong with it."""
+    galleries = [model.decoder.images.files] if isinstance(model.decoder, Gallery) else []
+    if galleries and galleries[0].root == folder:
+        return galleries, ""
     try:
-        is_listed = retrieves and not request.gallery
-        files = sampler.decoder.images.files if is_listed else sampler.cache.read(list_images(request.web))
-        paths = {files.digests[row]: files.path(row) for row in files.rows()}
+        return [model.cache.read(list_images(folder)), *galleries], ""
     except UserError as error:  # pictures can still be dropped in
-        print(complaint := str(error))
-    mixed = sorted(paths)  # digests are as good as random
-    pages = [mixed[start : start + PAGE] for start in range(0, len(mixed) or 1, PAGE)]
-    known = zip(
-        sampler.concept_prototypes.get("names", ()), sampler.concept_prototypes.get("examples", ()), strict=False
-    )
-    examples = {name: x.tolist() for name, x in known if set(x.tolist()) <= paths.keys()}
-    examples = {"(empty)": []} | (examples or {"(any five)": mixed[:5]})
+        print0(str(error))
+        return [Files(folder, []), *galleries], str(error)
 
-    def fill(chosen: Chosen, part: int, example: list[str]) -> Chosen:
-        pictures = [open_image(paths[digest]) for digest in examples[example[0]]]
-        chosen[part & ~1], chosen[part | 1] = pictures[:-1], pictures[-1:]  # the set and query that `part` is one of
-        return chosen
 
-    def add_clicked(chosen: Chosen, part: int, page: int, click: gr.SelectData) -> Chosen:
-        return toggle(chosen, part, open_image(paths[pages[page][click.index]]))
+def examples_among(model: Model, library: Library) -> dict[str, list[str]]:
+    """The set that the run kept for each concept, if its pictures are here."""
+    prototypes = model.concept_prototypes
+    examples = zip(prototypes.get("names", ()), prototypes.get("examples", ()), strict=False)
+    sets = {name: list(dict.fromkeys(map(picture_id, digests[:-1].tolist()))) for name, digests in examples}
+    return {name: keys for name, keys in sets.items() if library.places.keys() >= set(keys)}
 
-    def take_out(chosen: Chosen, click: gr.SelectData) -> Chosen:
-        del chosen[shelves.index(click.target)][click.index : click.index + 1]  # after a double click it may be gone
-        return chosen
 
-    def turn(page: int) -> list[Path]:
-        return [shown(paths[digest]) for digest in pages[page]]
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        if port and error.errno == errno.EADDRINUSE:
+            print0(f"Port {port} is busy, so the page takes another.")
+            return listen(host, 0)
+        raise UserError(f"Cannot listen on {host}, port {port} ({error.strerror}): change --host or --port.") from error
 
-    def draw(chosen: Chosen, seed: int, _: Any = gr.Progress(track_tqdm=True)) -> Iterator[Any]:  # noqa: B008
-        pairs = [chosen[:2], chosen[2:]] if any(chosen[2:]) else [chosen[:2]]
+
+def serve(
+    model: Model,
+    folder: Path,
+    hosts: Sequence[str],
+    port: int,
+    samples: int,
+    guidance: float | None,
+    seed: int,
+    out: Path,
+) -> None:
+    """Until Ctrl-C. It listens on the first of the `hosts`."""
+    listings, complaint = list_folder(model, folder)
+    library, files = Library(listings, model.cache.folder / "thumbnails"), listings[0]
+    answerer = Answerer(model, library, samples, guidance, out)
+    about = {
+        "pictures": [(picture_id(files.digests[row]), shown_name(files, row)) for row in files.rows()],
+        "complaint": complaint,
+        "examples": examples_among(model, library),
+        "agrees": model.concept_prototypes.get("relation") == "agrees on",
+        "finds": bool(answerer.gallery),
+        "mostPairs": 1 if answerer.gallery else 2,
+        "savesIn": str(out) if answerer.is_slow else "",  # a slow model also waits for the button
+        "samples": samples,
+        "seed": seed,
+        "uploadMB": UPLOAD_MB,
+    }
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    with closing(listen(host := hosts[0], port)) as listener:
+        server = make_server(host, 0, make_app(answerer, about, hosts), threaded=True, fd=listener.fileno())
+        name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        address = f"http://{f'[{name}]' if ':' in name else name}:{listener.getsockname()[1]}/"
+        print0(f"The page is at {address} and Ctrl-C ends it.")
+        threading.Thread(target=library.make_slow_thumbnails, daemon=True).start()
+        if sys.platform in ("darwin", "win32") or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
+            threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()  # else it would be a text one
         try:
-            if not all(len(context) > 1 and query for context, query in pairs):
-                raise UserError("A set needs two or more pictures, and a query: click on some.")
-            prompts = [sampler.prompt(context, *query) for context, query in pairs]
-            note = "\n".join(str(sampler.concept(prompt) or "") for prompt in prompts)
-            inputs, gallery, plain, results = [x for some in chosen for x in some], sampler.decoder, [], []
-            if retrieves:
-                plain = gallery.photos(gallery.neighbours(prompts[0].features, gallery.copies(inputs), request.samples))
-            latents = sampler.latents(prompts, request.samples, request.guidance, seed)
-            for result in sampler.decoder.pictures(latents, prompts, inputs):
-                results.append(captioned(result))
-                if is_slow:
-                    yield note, results, []
-            yield note, results, list(map(captioned, plain))
-        except UserError as error:
-            yield str(error), [], []
-
-    idea = IDEA.format(sampler.concept_prototypes.get("relation", "varies over the kinds of"))
-    parts = ["Set", "Query"] if retrieves else ["Set", "Query", "Second set", "Second query"]
-    with gr.Blocks(analytics_enabled=False, title="nanoVICIS") as blocks, gr.Row():
-        chosen, seed = gr.State(fill([[] for _ in parts], 0, [*examples][1:])), gr.State(request.seed)
-        with gr.Column():
-            part = gr.Radio(parts, value="Set", type="index", label=idea, info=CLICKS)
-            page = gr.Dropdown([f"Page {i + 1}" for i, _ in enumerate(pages)], type="index", container=False)
-            folder = Shelf(
-                turn, inputs=page, label=complaint, show_label=bool(complaint), allow_preview=False, elem_id="folder"
-            )
-            drop = gr.File(file_count="multiple", show_label=False, elem_id="drop")
-        with gr.Column():
-            example = gr.Dataset(components=["text"], samples=[[name] for name in examples], samples_per_page=16)
-            with gr.Row(elem_id="chosen"):
-                shelves: list[Any] = [Shelf(label=name, allow_preview=False) for name in parts]
-            note = gr.Textbox("When the set and the query are chosen, press New results.", container=False)
-            results = Shelf(label="Results")
-            plain = Shelf(label="Plain neighbours, which ignore the set", visible=retrieves)
-            with gr.Row():
-                again = gr.Button("New results", variant="primary")
-                stop = gr.Button("Stop", visible=is_slow)
-
-        on(folder.select, add_clicked, [chosen, part, page], chosen)
-        on(drop.upload, add_dropped, [chosen, part, drop], [chosen, drop])
-        on(example.click, fill, [chosen, part, example], chosen)
-        on([shelf.select for shelf in shelves], take_out, chosen, chosen)
-        changes = [blocks.load, chosen.change]
-        on(changes, lambda chosen: [list(map(shown, some)) for some in chosen], chosen, shelves)
-        on(again.click, lambda seed: seed + 1, seed, seed)
-        triggers, outputs = [seed.change] if is_slow else [seed.change, *changes], [note, results, plain]
-        drawing = gr.on(triggers, draw, [chosen, seed], outputs, show_progress_on=note, trigger_mode="always_last")
-        stop.click(None, cancels=drawing)  # the picture that is under way still runs to its end
-    return blocks
-
-
-def serve(sampler: Any, request: Any) -> None:
-    """Until Ctrl-C."""
-    # Gradio serves all that is in its cache, which by default it shares with other programs and never empties.
-    with TemporaryDirectory() as cache:
-        os.environ.update(GRADIO_TEMP_DIR=cache, GRADIO_RUN_HISTORY="False")
-        build(sampler, request).launch(inbrowser=True, share=False, css=CSS, footer_links=[])
+            server.serve_forever()
+        finally:
+            answerer.stop.set()
