@@ -59,20 +59,23 @@ class AttributeEpisodes:
     def __init__(self, table: Attributes, hold_out: str = ""):
         """No set agrees on just the attributes of `hold_out`.
 
-        An instantiation, such as red, has the pictures of that value as its `examples` and `queries`, and is `varying`
-        in the attributes on which those differ. Its `pick` favours rare kinds of picture, lest common ones drown them.
+        A concept is a tuple of attributes, such as (colour,). `table.concepts` gives its instantiations: red, blue, and
+        so on. Each has the pictures of that value as its `examples` and `queries`, and knows the attributes in which
+        those are `varying`. Its `pick` favours rare kinds of picture, lest common ones drown them.
         """
         self.table = table
         self.title = table.title
         self.concepts = [concept for concept in table.concepts if concept != table.named(hold_out)]
         if not self.concepts:
             raise UserError("No attribute has two values of two pictures each: add pictures.")
-        lengths = [len(concept) for concept in self.concepts]  # a concept is a tuple of attributes
+        lengths = [len(concept) for concept in self.concepts]
         self.weights = [self.SHARES[length - 1] / lengths.count(length) for length in lengths]
         self.shown = {}  # concept -> the instantiations whose sets can mean nothing else
         self.asked = {}  # concept -> those that have a query
         for concept, instantiations in table.concepts.items():
-            free = table.free(instantiations)  # the other attributes; if all gold things are rings, gold shows nothing
+            # The attributes that are free to vary within most instantiations: for colour, the shape. A value in which
+            # none of them varies cannot show the concept: if all gold things are rings, a gold set might mean shape.
+            free = table.free(instantiations)
             self.shown[concept] = [one for one in instantiations if not free or one.varying & free]
             self.asked[concept] = [one for one in instantiations if one.queries.rows]
 
@@ -276,7 +279,7 @@ class Dataset:
         if isinstance(self.concepts, Tree):
             tree = self.concepts.restrict([label for label, rows in files.classes.items() if len(rows) > 1])
             return TreeEpisodes(tree.without(hold_out), files.classes)
-        examples = self.train if self.is_toy else files  # the toy holds out too few to make sets of
+        examples = self.train if self.is_toy else files  # the toy holds out only queries: too few for sets and targets
         labels = label_rows(self.concepts, examples, files)
         return AttributeEpisodes(Attributes(self.concepts, labels, examples.rows(), files.rows()), hold_out)
 
@@ -304,7 +307,7 @@ def read(source: Source, past: CheckpointData, split: str = "train") -> Dataset:
         case "photos":  # no labels: a step of train.py guesses some, and the run is then a table's
             from nanovicis.extras.labels import list_photos
 
-            concepts = from_children(past.concepts)  # a run of format 5 may have kept its guesses to itself
+            concepts = from_children(past.concepts)  # only an old checkpoint has some: it kept its own guesses
             files = list_photos(root, is_new_run=split == "train" and not concepts)
         case _:
             raise UserError(f"There is no --dataset {source.dataset}: choose one of those that --help names.")
@@ -403,7 +406,7 @@ def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
         images = Images(dataset.files, frozen, cache)
         if len(images.rows) < len(dataset.files):
             raise UserError("The toy's score needs every picture: draw them again with toy/make_shapes.py.")
-        return images.only(dataset.held_out)
+        return images.only(dataset.held_out)  # this narrows its `rows`, and the others can still be looked up
     files, seen = dataset.held_out, dataset.seen
     is_val = files.has_split.any()
     if seen.incomplete and not is_val:

@@ -59,7 +59,7 @@ from toy.judge import moved_pictures, toy_judge
 @dataclass(frozen=True)
 class Scoring(Inference, Source):
     set_size: int = setting(5, "images in a context set", least=2, most=7)
-    episodes: int | None = setting(None, "results a task, or a query of attributes; by default the preset's", least=2)
+    episodes: int | None = setting(None, "results for each task, or for each query; by default the preset's", least=2)
     queries: int = setting(100, "for the toy or a table: held-out queries a row", least=2)
     subtree: str | None = setting(None, "score below this concept; by default animal.n.01 if the tree has it, else all")
     noise: int = setting(0, "images of each set that random ones replace", least=0, most=2)
@@ -94,7 +94,11 @@ def episode_scores(concept: Concept, query: np.ndarray, samples: np.ndarray) -> 
 
 
 def photo_scores(tree: Tree, results: Results) -> Scores:
-    """Sec. 4.2.2, from the class of each result."""
+    """Sec. 4.2.2, from the class of each result.
+
+    Diversity asks whether a broad set frees what a narrow one fixes. Under "animal" a pug should give many breeds, and
+    under "dog" only pugs: it is the first entropy over the second plus one. A copy of the query scores 0.
+    """
 
     def shares(task: Task, value: str) -> list[float]:
         """Each class under `value`, as a share of all the task's results, right or wrong."""
@@ -103,13 +107,13 @@ def photo_scores(tree: Tree, results: Results) -> Scores:
 
     accuracies = defaultdict(list)
     broad, narrow = [], []
-    for concept, query in results:
-        value = tree.instantiation(concept, query)
-        right = shares((concept, query), value)
+    for concept, query_class in results:
+        value = tree.instantiation(concept, query_class)
+        right = shares((concept, query_class), value)
         accuracies[concept].append(100 * sum(right))
-        if (value, query) in results:  # the same query under the next, narrower concept
+        if (value, query_class) in results:  # the same class of query under the next, narrower concept
             broad.append(entropy(right))  # Eq. 5
-            narrow.append(entropy(shares((value, query), value)))
+            narrow.append(entropy(shares((value, query_class), value)))
     return {
         "per_concept": mean(map(mean, accuracies.values())),
         "per_instantiation": mean(a for values in accuracies.values() for a in values),
@@ -320,6 +324,8 @@ def retriever(sampler: Sampler, benchmark: Benchmark) -> Callable[[int, list[Tri
     def retrieved(samples: int, chunk: list[Trial]) -> np.ndarray:
         prompt = prompt_of(benchmark, chunk)
         latents = torch.cat(list(sampler.latents([prompt], samples, benchmark.scoring.guidance, chunk[0].seed)))
+        # The search prefers photos near the query, more so if the query is like its set. The wrong-context control
+        # takes that one strength from the right set, so that it cannot lose merely by being unlike the query.
         right_tokens = benchmark.context.tokens([trial.right_context for trial in chunk])
         rows = gallery.find(latents, prompt, no_answers(benchmark, chunk), right_tokens)
         return benchmark.labels[rows.reshape(len(chunk), samples)]
@@ -432,7 +438,8 @@ def hold_out_title(dataset: Dataset, hold_out: str) -> str:
 
 
 def make_judge(dataset: Dataset, held_out: Images, scoring: Scoring) -> Judge:
-    """The toy has its own, and ImageNet's classes a published classifier. For any others, one is fitted."""
+    """The toy has its own, and ImageNet's classes a published classifier. For any others, one is fitted, on
+    those photos of the dataset that are not being scored."""
     concepts = dataset.concepts
     if dataset.is_toy:
         return toy_judge(held_out.frozen.config.image_size)

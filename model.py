@@ -150,7 +150,8 @@ class SetLearner(nn.Module):
         width = sizes.set_width
         self.centre = sizes.centre
         self.embed: nn.Module = Adapter(sizes.feature_dim, sizes.adapter_width, width)
-        self.slots = nn.Parameter(torch.randn(sizes.directions, width))  # one a direction; smaller, they give one alone
+        # One token for each direction. Drawn at the usual 0.02, they would all give the same direction.
+        self.slots = nn.Parameter(torch.randn(sizes.directions, width))
         self.blocks = nn.Sequential(*(Block(width, width // sizes.head_dim) for _ in range(sizes.set_depth)))
         self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, sizes.direction_dim))
 

@@ -134,7 +134,10 @@ class Sampler:
         guidance: float | None,
         on_step: Callable[[], object] | None = None,
     ) -> Tensor:
-        """3. The generator carries noise to latents, of which the decoder then makes pictures."""
+        """3. The generator carries noise to latents, of which the decoder then makes pictures.
+
+        The field is model.py's `guided`. A departure, such as --two-step, wraps it and leaves Euler's loop alone.
+        """
         config = self.config
         guidance = config.guidance if guidance is None else guidance
         field = make_field(self.model.eval().generator, conditions, guidance, config)
@@ -271,7 +274,9 @@ def inputs_of(pairs: list[Pair]) -> list[Picture]:
 def main() -> None:
     common = ["ckpt", "context", "query", "web", "samples", "out", "gallery", "rank"]
     request = from_flags(Request, parse_flags(__doc__, Request, common=common))
-    if not (request.ckpt and request.samples and (request.query or request.web)) or (request.gallery and request.rank):
+    if not request.samples:
+        raise UserError("--samples is 0: make it at least 1.")
+    if not (request.ckpt and (request.query or request.web)) or (request.gallery and request.rank):
         raise UserError("Give --ckpt with --context and --query, or with --web; and not both --gallery and --rank.")
     if request.web:
         from nanovicis.extras.page import serve

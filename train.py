@@ -6,6 +6,9 @@ torchrun --nproc_per_node=8 train.py --dataset imagenet
 
 From Python, `train(dataset="toy", steps=300)` takes the same flags and returns a Sampler.
 `run_training` is the whole run: data, model, loop, finish. What it calls follows, beginning with `train_step`.
+
+Preset `retrieval`, the default for your own photos, draws nothing. Its latent is a few principal components of a
+photo's feature, and the real photo that lies nearest to a generated one is shown. See nanovicis/presets.py.
 """
 
 import random
@@ -221,9 +224,9 @@ def train_step(ddp: Any, frozen: Frozen, optimizers: dict[str, Any], batch: Batc
     ddp.train()
     torch.manual_seed(hash((config.seed, step, RANK)))  # so that a model with dropout, too, resumes exactly
     totals: dict[str, Any] = defaultdict(float)
-    parts = micro_batches(batch, config, frozen.device)
-    for i, (share, micro_batch) in enumerate(parts, 1):  # gradient accumulation
-        with ddp.no_sync() if WORLD_SIZE > 1 and i < len(parts) else nullcontext():  # one all-reduce, with the last
+    pieces = micro_batches(batch, config, frozen.device)
+    for i, (share, micro_batch) in enumerate(pieces, 1):  # gradient accumulation
+        with ddp.no_sync() if WORLD_SIZE > 1 and i < len(pieces) else nullcontext():  # one all-reduce, with the last
             losses = losses_of(ddp, frozen, micro_batch)
             loss = share * torch.stack(list(losses.values())).sum()
             (WORLD_SIZE * loss).backward()  # DDP averages over the ranks, and `share` has done so already
@@ -270,8 +273,9 @@ def prepare(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Pa
 
     # Load the frozen networks, run them on each photo once, and split the photos.
     frozen = frozen_networks(flags, config, compute, start)
-    must_fit = not start and hasattr(frozen.autoencoder, "fit")  # then it can give no latents yet
-    outputs = [] if must_fit and not frozen.retrieves else cache.outputs(frozen, latents=True)
+    must_fit = not start and hasattr(frozen.autoencoder, "fit")  # its outputs can be cached only once it is fitted
+    is_also_encoder = frozen.autoencoder is frozen.encoder  # as on the toy
+    outputs = [] if must_fit and is_also_encoder else cache.outputs(frozen, latents=not must_fit)
     dataset = for_training(dataset, past, cache, outputs, config.hold_out)
 
     # Fit what has to be, on the training images alone.

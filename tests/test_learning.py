@@ -59,19 +59,30 @@ def kept_by_two_queries(sampler, episodes=50):
     return {name: 100 * np.mean(right) for name, right in kept.items()}
 
 
+def floor(lowest, highest, least_margin=2):
+    """From the spread over seeds: the lowest figure, less the spread's width. The margin is at least what two misread
+    sets of the 100 cost, since the fitted autoencoder differs with the CPU."""
+    return lowest - max(highest - lowest, least_margin)
+
+
 def test_the_default_toy_run_learns_every_attribute():
     accuracy, entropy = toy_table(ROOT)
-    assert (
-        min(accuracy[name] for name in GROUPS) >= 95
-    )  # the fitted autoencoder, and so a point or two, depends on the CPU
-    assert [accuracy[f"{name}, one of five wrong"] >= x for name, x in zip(GROUPS, [90, 80, 72], strict=True)] == [
-        1
-    ] * 3
-    assert min(entropy["one concept"], entropy["two concepts"]) >= 1.88  # the paper's; a misread set costs 0.02
-    assert accuracy["one concept, query off the grid"] >= 90 and accuracy["one concept, wrong context"] < 25
-    assert last_set_gain("runs/toy") > 0.1
+    spreads = {  # over seeds 0 to 6, on two kinds of CPU
+        "one concept": (99.1, 99.4),
+        "two concepts": (99.0, 99.4),
+        "three concepts": (97.6, 99.0),
+        "one concept, one of five wrong": (97.0, 98.5),
+        "two concepts, one of five wrong": (90.0, 95.6),
+        "three concepts, one of five wrong": (85.8, 91.2),
+        "one concept, query off the grid": (95.8, 97.1),
+    }
+    assert not [name for name, spread in spreads.items() if accuracy[name] < floor(*spread)]
+    assert entropy["one concept"] >= max(floor(1.908, 1.928, 0.04), 1.88)  # and never under the paper's
+    assert entropy["two concepts"] >= floor(1.934, 1.949, 0.04)
+    assert accuracy["one concept, wrong context"] < 25  # 15.8 to 18.4, each ± 3
+    assert last_set_gain("runs/toy") > 0.9  # 1.09 to 1.13
     print(shares := kept_by_two_queries(Sampler.load("runs/toy/ckpt.pt")))
-    assert min(shares.values()) >= 80
+    assert min(shares.values()) >= floor(90.0, 95.0)
 
 
 def test_the_toy_learns_a_background_that_is_added_to_its_table():
@@ -100,7 +111,9 @@ def test_tiny_draws_fashion_and_the_set_decides():
     shoes = benchmark.tree.leaves["shoes"]
     kept = [np.mean([found == shoe for shoe in shoes for found in results[above, shoe]]) for above in ("shoes", TOP)]
     print(accuracy := photo_scores(benchmark.tree, results)["per_concept"], kept)
-    assert accuracy >= 83 and kept[0] >= 0.8 and kept[1] <= 0.45  # each is of 300 samples, and so ± 0.04
+    assert accuracy >= floor(86.1, 86.9)  # over seeds 1 to 3
+    assert kept[0] >= floor(0.87, 0.893, least_margin=0.04)  # over seeds 0 to 2; a share of 300 samples is ± 0.04
+    assert kept[1] <= 0.42  # 0.337 and 0.343 at seeds 1 and 2; this is three deviations above a third
 
     real = photos.pictures([trial.query for trial in benchmark.draw()], 32)
     print(ours := looks(torch.cat(drawn)[: len(real)]), theirs := looks(real))

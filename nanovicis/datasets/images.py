@@ -108,6 +108,12 @@ def image_bytes(path: Path) -> bytes:
         return file.read()
 
 
+def is_large(path: Path) -> bool:
+    """By its header."""
+    with explained(path), Image.open(path, formats=FORMATS) as image:
+        return image.width * image.height > LARGE
+
+
 def open_image(source: Picture, contents: bytes | None = None, is_whole: bool = False) -> Image.Image:
     """A picture as a viewer shows it: upright, in sRGB, on white, and shrunk if it is large, unless it `is_whole`.
 
@@ -122,15 +128,15 @@ def open_image(source: Picture, contents: bytes | None = None, is_whole: bool = 
             image = Image.open(Path(source).expanduser() if contents is None else io.BytesIO(contents), formats=FORMATS)
         if image.info.get("nclx_profile", {}).get("transfer_characteristics") in HDR:
             raise ValueError("it is an HDR picture, whose colours would come out pale; export it as a plain JPEG")
-        is_large = image.width * image.height > (MAX_PIXELS if is_whole else LARGE)
-        if is_large and image is not source:  # a JPEG then decodes at a fraction of its size, and of the time
+        must_shrink = image.width * image.height > (MAX_PIXELS if is_whole else LARGE)
+        if must_shrink and image is not source:  # a JPEG then decodes at a fraction of its size, and of the time
             image.draft(None, shrunk_size(image))
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         image.load()
         profile = image.info.get("icc_profile")
         image = eight_bits(upright(image))
-        image = shrunk(image) if is_large else image
+        image = shrunk(image) if must_shrink else image
         picture = in_srgb(image, profile)
         if image.has_transparency_data:
             picture = Image.composite(picture, Image.new("RGB", image.size, "white"), image.convert("RGBA"))
@@ -175,7 +181,7 @@ def sheet(headings: Sequence[str], rows: Sequence[tuple[str, Sequence[Sequence[I
     rows = [(drawable(title), groups) for title, groups in rows]
     side = rows[0][1][0][0].width
     side *= math.ceil(72 / side)  # small pictures are enlarged by a whole factor
-    edges = [16 + int(max(font.getlength(title) for title, _ in rows))]
+    edges = [16 + int(max(font.getlength(line) for title, _ in rows for line in title.split("\n")))]
     for i, heading in enumerate(headings):
         longest = max(len(groups[i]) for _, groups in rows)
         edges.append(edges[-1] + max(longest * (side + 4), int(font.getlength(heading))) + 16)
@@ -185,7 +191,7 @@ def sheet(headings: Sequence[str], rows: Sequence[tuple[str, Sequence[Sequence[I
         pen.text((left, 5), heading, "black", font)
     for y, (title, groups) in enumerate(rows):
         top = 28 + y * (side + 4)
-        pen.text((8, top + side // 2 - 10), title, "black", font)
+        pen.text((8, top + side // 2), title, "black", font, anchor="lm")
         for group, left in zip(groups, edges, strict=False):
             for x, picture in enumerate(group):
                 canvas.paste(picture.resize((side, side), Image.Resampling.NEAREST), (left + x * (side + 4), top))

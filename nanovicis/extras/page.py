@@ -131,12 +131,12 @@ def list_folder(model: Model, folder: Path) -> tuple[list[Files], str]:
         return [Files(folder, []), *galleries], str(error)
 
 
-def examples_among(model: Model, library: Library) -> dict[str, list[str]]:
+def examples_among(model: Model, library: Library) -> list[tuple[str, list[str]]]:
     """The set that the run kept for each concept, if its pictures are here."""
     prototypes = model.concept_prototypes
     examples = zip(prototypes.get("names", ()), prototypes.get("examples", ()), strict=False)
     sets = {name: list(dict.fromkeys(map(picture_id, digests[:-1].tolist()))) for name, digests in examples}
-    return {name: keys for name, keys in sets.items() if library.places.keys() >= set(keys)}
+    return [(name, keys) for name, keys in sets.items() if library.places.keys() >= set(keys)]
 
 
 def listen(host: str, port: int) -> socket.socket:

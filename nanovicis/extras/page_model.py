@@ -60,7 +60,7 @@ class Answerer:
             self.rows = {picture_id(images.files.digests[row]): row for row in images.rows.tolist()}
         self.encoded = lru_cache(200)(self.encode)
         self.worker = ThreadPoolExecutor(1)  # the model answers one question at a time
-        self.job: Future[None] = self.worker.submit(lambda: None)
+        self.job: Future[Any] = self.worker.submit(lambda: self.gallery and self.gallery.by_latent)  # a warm-up
         self.stop = threading.Event()  # of that job
 
     def ask(self, pairs: Pairs, seed: int) -> Generator[Event, None, None]:

@@ -12,13 +12,12 @@ from typing import SupportsInt
 from PIL import Image
 
 from nanovicis.datasets.feature_cache import file_digest
-from nanovicis.datasets.images import image_bytes, open_image
+from nanovicis.datasets.images import image_bytes, is_large, open_image
 from nanovicis.datasets.listing import Files
 from nanovicis.files import UserError, atomic_write
 
 THUMBNAIL = 256  # pixels along the longer side
 DROPPED_BYTES = 512e6  # beyond this, the files that were dropped first are forgotten
-SLOW_BYTES = 300e3  # a larger file takes so long to decode that its thumbnail is made before it is asked for
 
 
 def picture_id(digest: SupportsInt) -> str:
@@ -69,7 +68,7 @@ class Library:
 
     def thumbnail(self, key: str) -> bytes:
         """WebP. That of a folder's picture is made once, and outlives this process."""
-        path = self.thumbnails / f"{key}.thumbnail"
+        path = self.thumbnail_path(key)
         if key in self.places and path.exists():
             return path.read_bytes()
         picture = self.open(key)
@@ -81,10 +80,14 @@ class Library:
         return contents
 
     def make_slow_thumbnails(self) -> None:
+        """A large photo takes so long to decode that its thumbnail is made before it is asked for."""
         for key, [(files, row), *_] in self.places.items():
-            with suppress(OSError, UserError):
-                if files.path(row).stat().st_size > SLOW_BYTES:
+            with suppress(UserError):
+                if not self.thumbnail_path(key).exists() and is_large(files.path(row)):
                     self.thumbnail(key)
+
+    def thumbnail_path(self, key: str) -> Path:
+        return self.thumbnails / f"{key}.thumbnail"  # no image's suffix, since the cache may lie among the data
 
 
 def shown_name(files: Files, row: int) -> str:
