@@ -215,7 +215,7 @@ class Batches:
     def __getitem__(self, step: int) -> Batch:
         config = self.config
         episodes, seeds = zip(*self.draw(step), strict=True)
-        context = self.images.contexts([episode.context for episode in episodes])  # (B, N, T, D), if it is cached
+        context = self.images.contexts([episode.context for episode in episodes])  # tokens (B, N, T, D), or pixels
         query = self.images.features([episode.queries for episode in episodes])  # (B, P, D)
         target = self.images.latents([episode.targets for episode in episodes])  # (B, P, C, H, W)
 

@@ -77,7 +77,7 @@ class Scoring(Inference, Source):
             raise UserError("--noise would replace the whole set: lower it, or raise --set-size.")
 
     def budget(self, preset: int, tasks: int) -> int:
-        """Results for each of so many tasks, or queries."""
+        """Results for each of so many tasks, or queries. A preset's 0 asks for about 1,000 in all."""
         return max(2, round(self.episode_fraction * (self.episodes or preset or 1000 // tasks)))
 
 
@@ -305,7 +305,7 @@ def drawn(
 ) -> np.ndarray:
     """The model draws, and the judge labels its pictures."""
     prompt = prompt_of(benchmark, chunk)
-    if is_moved:  # the toy's queries, off its grid
+    if is_moved:  # the toy's objects sit in a grid of cells; a query moved by a pixel or two shows if that matters
         queries = moved_pictures([trial.query for trial in chunk], chunk[0].seed)
         prompt = Prompt(prompt.tokens, sampler.frozen.features(queries))
     labels = judge.label(sampler.draw(prompt, samples, benchmark.scoring.guidance, chunk[0].seed))
@@ -324,8 +324,9 @@ def retriever(sampler: Sampler, benchmark: Benchmark) -> Callable[[int, list[Tri
     def retrieved(samples: int, chunk: list[Trial]) -> np.ndarray:
         prompt = prompt_of(benchmark, chunk)
         latents = torch.cat(list(sampler.latents([prompt], samples, benchmark.scoring.guidance, chunk[0].seed)))
-        # The search prefers photos near the query, more so if the query is like its set. The wrong-context control
-        # takes that one strength from the right set, so that it cannot lose merely by being unlike the query.
+        # A photo ranks by its cosine with the generated latent, less --pull times its distance from the query (Eq. 1).
+        # That pull is weaker for a query that is unlike its set. The wrong-context control gets the right set's
+        # strength of pull, and nothing else of it, so that it cannot lose merely by being unlike the query.
         right_tokens = benchmark.context.tokens([trial.right_context for trial in chunk])
         rows = gallery.find(latents, prompt, no_answers(benchmark, chunk), right_tokens)
         return benchmark.labels[rows.reshape(len(chunk), samples)]
@@ -391,6 +392,7 @@ def score_tree(sampler: Sampler, dataset: Dataset, images: Images, judge: Judge 
     results = run_trials(sampler, benchmark, judge)
     score = partial(photo_scores, benchmark.tree)
     class_size = statistics.median(len(benchmark.queries.classes[leaf]) for _, leaf in benchmark.tasks)
+    # The verdict says whether the model leads each control by more than their intervals. Tiny classes get none.
     report = Report(benchmark.title, notes=[verdict(score, results, class_size)])
     name = type(sampler.model).__name__ + ("" if judge else ", retrieval")
     report.rows |= tree_rows(name, benchmark.tree, score, results.pop("model"))
@@ -425,7 +427,7 @@ def score_attributes(
         if concepts:
             benchmark = AttributeBenchmark(concepts, sets, images, scoring)
             results = run_trials(sampler, benchmark, judge, dataset.is_toy)
-            if not report.rows:  # the headline
+            if not report.rows:  # the first group gives the title and the verdict
                 report.title = benchmark.title
                 report.notes.append(verdict(mean_scores, results, len(images.rows) / benchmark.classes))
             report.rows |= attribute_rows(name, sets.table, concepts, results)

@@ -8,7 +8,8 @@ From Python, `train(dataset="toy", steps=300)` takes the same flags and returns 
 `run_training` is the whole run: data, model, loop, finish. What it calls follows, beginning with `train_step`.
 
 Preset `retrieval`, the default for your own photos, draws nothing. Its latent is a few principal components of a
-photo's feature, and the real photo that lies nearest to a generated one is shown. See nanovicis/presets.py.
+photo's feature, and the real photo that lies nearest to a generated one is shown, with a pull towards the query.
+nanovicis/presets.py has each preset's settings.
 """
 
 import random
@@ -271,7 +272,8 @@ def prepare(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Pa
     if isinstance(usable.concepts, Tree) and not resumed:
         print0(usable.concepts.outline())
 
-    # Load the frozen networks, run them on each photo once, and split the photos.
+    # Load the frozen networks, run them on each photo once, and split the photos. Most are published ones. But none
+    # knows the toy, so a small autoencoder is fitted to it first, whose latent also serves as a picture's one feature.
     frozen = frozen_networks(flags, config, compute, start)
     must_fit = not start and hasattr(frozen.autoencoder, "fit")  # its outputs can be cached only once it is fitted
     is_also_encoder = frozen.autoencoder is frozen.encoder  # as on the toy
@@ -279,7 +281,7 @@ def prepare(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Pa
     dataset = for_training(dataset, past, cache, outputs, config.hold_out)
 
     # Fit what has to be, on the training images alone.
-    if config.layers > 1 and not start:
+    if config.layers > 1 and not start:  # layers differ in scale, so each gets its mean and deviation taken out
         fit_statistics(frozen, dataset.train, cache)
     if must_fit:
         fit_autoencoder(frozen, dataset.train, cache)
