@@ -86,7 +86,7 @@ def defaults(setting: Field[Any], presets: Mapping[str, object]) -> str:
     if len(by_value) > 1:
         return " (" + "; ".join(f"{', '.join(names)}: {value}" for value, names in by_value.items()) + ")"
     default = next(iter(by_value), setting.default)
-    default = " ".join(default) if isinstance(default, tuple) else default
+    default = " ".join(map(str, default)) if isinstance(default, tuple) else default
     return "" if default in (None, "") else f" (default: {default})"
 
 

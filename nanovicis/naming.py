@@ -43,7 +43,7 @@ class Naming(NamedTuple):
     def __str__(self) -> str:
         best, *others = (name for name, _ in self.concepts[:2])
         doubt = "The set is like no training concept: check the results. " if self.is_like_none else ""
-        runner_up = "".join(f"; next is {other}" for other in others)
+        runner_up = "".join(f"; the runner-up is {other}" for other in others)
         return f"{doubt}The set is nearest to one that {self.relation} {best}{runner_up}."
 
 

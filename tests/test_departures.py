@@ -57,7 +57,7 @@ def test_a_set_is_named_by_its_concept(home, retrieval_run, capsys):
     script(
         "sample.py", "--ckpt", retrieval_run / "ckpt.pt", "--context", *context, "--query", context[0], "--rank", photos
     )
-    assert f"varies over the kinds of {TOP}; next is" in capsys.readouterr().out
+    assert f"varies over the kinds of {TOP}; the runner-up" in capsys.readouterr().out
     sampler.concept_prototypes["thresholds"][:] = naming.concepts[0][1] + 0.001
     assert str(sampler.concept(context)).startswith("The set is like no training concept")
 

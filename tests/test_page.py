@@ -330,6 +330,8 @@ def test_a_first_click_begins_the_set_and_the_page_says_what_is_missing(tab):
     assert "The query is missing. Select Query" in tab.hint()
     tab.press("Clear (Set)")
     assert not tab.ids("#set") and not tab.page.locator("[data-mark]").count()
+    tab.drop("#results", *large(2))  # it misses both boxes
+    tab.until(lambda: tab.ids("#set") == [id_of(*large(2))])
 
 
 @in_a_browser
@@ -343,6 +345,7 @@ def test_chosen_pictures_are_marked_and_quick_clicks_act_on_those_that_were_clic
     assert tab.ids("#set") == [id_of(context[3])]
     tab.page.go_back()
     assert tab.ids("#set") == [*map(id_of, context[2:])]
+    assert tab.answer() and len(tab.rows()) == 1  # a set that is being built has one row
 
 
 @in_a_browser

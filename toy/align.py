@@ -1,6 +1,7 @@
 """Align photos of one kind of face by congealing (Learned-Miller, 2006): warp each until it is like the mean of all.
 
-It prepares data for toy/make_animals.py. Neither training nor a user's query needs it.
+It prepares data for toy/make_animals.py. Neither training nor a user's query needs it. Its weights and
+sizes were tuned by eye: weaker penalties give sharper means, but distort the photos.
 """
 
 import torch

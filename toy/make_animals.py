@@ -91,7 +91,7 @@ def read_source(source: Path | None) -> dict[str, Tensor]:
 
 
 def plan(out: Path, folder: str, count: int) -> list[tuple[Path, int, bool]]:
-    """Each file to write, with the number of its photo and whether it is mirrored. Birds keep facing one way."""
+    """Each file to write, with the number of its photo and whether it is mirrored. A bird species faces one way."""
     files = []
     for number in range(count):
         split = "train" if (number + 1) % HELD_OUT else "val"

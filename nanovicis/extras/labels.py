@@ -138,8 +138,8 @@ def folder_kinds(files: Files) -> list[str] | None:
     kinds: dict[int, str] = {}
     for name in sorted(folders, key=lambda name: -len(folders[name])):
         copies = sum(counts[digest] > 1 for digest in folders[name])
-        elsewhere = len(counts) - len(folders[name]) + copies
-        is_whole_library = len(folders[name]) > elsewhere / 2 < copies and not kinds  # such as All Photos/
+        in_other_folders = len(counts) - len(folders[name]) + copies
+        is_whole_library = not kinds and copies > in_other_folders / 2  # the largest, if it is such as All Photos/
         kinds |= dict.fromkeys(folders[name], "" if is_whole_library else name)
     sizes = [size for name, size in Counter(kinds.values()).items() if name and size >= FEWEST_IF_NAMED]
     digests = files.digests[files.rows()].tolist()
@@ -175,7 +175,8 @@ def guess_labels(
     if table := on_rank0(lambda: next(filter(Path.exists, tables), None)):
         print0(f"Taking {table} as it is. For photos that it lacks, add rows; or move it away, to guess all anew.")
     else:
-        frozen = Frozen(config, compute, start and replace(start, frozen=deepcopy(start.frozen)))  # it empties those
+        copied = start and replace(start, frozen=deepcopy(start.frozen))  # loading takes the weights out of it
+        frozen = Frozen(config, compute, copied)
         write_guesses(files, frozen, cache, table := tables[0])
     command = ["python", "train.py", "--dataset", "table", "--data", str(files.root), "--table", str(table)]
     command += ["--attributes", *ATTRIBUTES, "--no-final-score", "--out", f"{out}-corrected"]

@@ -183,8 +183,9 @@ def serve(
         address = f"http://{f'[{name}]' if ':' in name else name}:{listener.getsockname()[1]}/"
         print0(f"The page is at {address} and Ctrl-C ends it.")
         threading.Thread(target=library.make_slow_thumbnails, daemon=True).start()
+        # With no display, `webbrowser` would start a text browser in this terminal.
         if sys.platform in ("darwin", "win32") or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
-            threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()  # else it would be a text one
+            threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
         try:
             server.serve_forever()
         finally:

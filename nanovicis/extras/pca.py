@@ -1,4 +1,4 @@
-"""Principal component analysis, as the autoencoder of presets `retrieval` and `animals`. A latent is one token."""
+"""Principal component analysis, as the autoencoder of presets `retrieval` and `animals`. A latent is one vector."""
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,7 @@ class PCA(Network):
 class LinearAutoencoder(PCA):
     """The components of pixels, as in eigenfaces. Its pictures are soft, and show only what is aligned in the data."""
 
-    WHITENING = 0.5  # or the flow would spend itself on brightness and background
+    WHITENING = 0.5  # or the loss would be mostly about brightness and background, which vary most
 
     def __init__(self, size: int, channels: int):
         super().__init__(3 * size**2, channels, size)
