@@ -80,7 +80,7 @@ def test_the_default_toy_run_learns_every_attribute():
     assert entropy["one concept"] >= max(floor(1.908, 1.928, 0.04), 1.88)  # and never under the paper's
     assert entropy["two concepts"] >= floor(1.934, 1.949, 0.04)
     assert accuracy["one concept, wrong context"] < 25  # 15.8 to 18.4, each ± 3
-    assert last_set_gain("runs/toy") > 0.9  # 1.09 to 1.13
+    assert last_set_gain("runs/toy") > floor(1.09, 1.13, least_margin=0.44)  # seeds 0 to 2; twice its interval
     print(shares := kept_by_two_queries(Sampler.load("runs/toy/ckpt.pt")))
     assert min(shares.values()) >= floor(90.0, 95.0)
 
