@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    CLASSES,
+    COLOURS,
     ROOT,
     finish,
     list_split,
@@ -144,9 +146,15 @@ def test_a_photo_that_was_trained_on_is_never_held_out_whatever_it_is_called(tra
 
 
 def write_smooth_photos(root, count):
-    """Unlike noise, they survive being resized."""
-    for path in write_photos(root, count=count).rglob("*.png"):
-        Image.open(path).crop((0, 0, 8, 6)).resize((400, 300), Image.Resampling.BICUBIC).save(path)
+    """Unlike noise, they survive being resized. Those of a class have one mean colour, which would otherwise drown
+    their patterns, and make some pairs look like a burst."""
+    rng = np.random.RandomState(0)
+    for path in sorted(write_photos(root, count=count).rglob("*.png")):
+        pattern = rng.uniform(-40, 40, (6, 8, 3))
+        blocks = (
+            COLOURS[CLASSES.index(path.parent.relative_to(root).as_posix())] + pattern - pattern[:, 1:7].mean((0, 1))
+        )
+        Image.fromarray(blocks.clip(0, 255).astype(np.uint8)).resize((400, 300), Image.Resampling.BICUBIC).save(path)
     return root
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import losses, refusal, scores, script
+from helpers import losses, refusal, scores, script, write_pixels
 from PIL import Image
 
 from data import AttributeEpisodes, for_training, read
@@ -44,7 +44,7 @@ def write_catalogue(root, count=12):
     rng, rows = np.random.RandomState(0), []
     for n, (red, blue, _) in enumerate(itertools.product(REDS, BLUES, range(count))):
         pixels = np.array([REDS[red], 128, BLUES[blue]]) + rng.uniform(-35, 35, (30, 30, 3))
-        Image.fromarray(pixels.astype(np.uint8)).save(root / f"images/{n}.png")
+        write_pixels(root / f"images/{n}.png", pixels)
         rows.append([f"images/{n}.png", red, blue, f'Number {n},\nwith "two" lines'])
     write_table(root, rows)
     return rows
