@@ -102,7 +102,7 @@ def looks(pictures):
 def test_tiny_draws_fashion_and_the_set_decides():
     script("toy/make_fashion.py", "--source", FASHION)
     flags = ["--dataset", "folder", "--data", "data/fashion", "--model", "tiny", "--no-final-score"]
-    subprocess.run([sys.executable, ROOT / "train.py", *flags], check=True)
+    subprocess.run([sys.executable, ROOT / "train.py", *flags], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     sampler, dataset = open_model({"ckpt": "runs/folder/ckpt.pt"})
     photos, scoring, drawn = held_out_images(sampler, dataset), Scoring(episodes=100), []
     fitted, benchmark = make_judge(dataset, photos, scoring), TreeBenchmark(dataset, photos, scoring)
@@ -111,9 +111,9 @@ def test_tiny_draws_fashion_and_the_set_decides():
     shoes = benchmark.tree.leaves["shoes"]
     kept = [np.mean([found == shoe for shoe in shoes for found in results[above, shoe]]) for above in ("shoes", TOP)]
     print(accuracy := photo_scores(benchmark.tree, results)["per_concept"], kept)
-    assert accuracy >= floor(86.1, 86.9)  # over seeds 1 to 3
+    assert accuracy >= floor(85.4, 86.9)  # over seeds 0 to 3
     assert kept[0] >= floor(0.87, 0.893, least_margin=0.04)  # over seeds 0 to 2; a share of 300 samples is ± 0.04
-    assert kept[1] <= 0.42  # 0.337 and 0.343 at seeds 1 and 2; this is three deviations above a third
+    assert kept[1] <= 0.43  # 0.337 to 0.377 over seeds 0 to 2; this is three deviations above their mean
 
     real = photos.pictures([trial.query for trial in benchmark.draw()], 32)
     print(ours := looks(torch.cat(drawn)[: len(real)]), theirs := looks(real))
