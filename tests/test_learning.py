@@ -111,7 +111,7 @@ def test_tiny_draws_fashion_and_the_set_decides():
     shoes = benchmark.tree.leaves["shoes"]
     kept = [np.mean([found == shoe for shoe in shoes for found in results[above, shoe]]) for above in ("shoes", TOP)]
     print(accuracy := photo_scores(benchmark.tree, results)["per_concept"], kept)
-    assert accuracy >= floor(84.4, 86.9)  # over seeds 0 to 3, on one thread or two
+    assert accuracy >= max(floor(84.4, 86.9), 83)  # over seeds 0 to 3, on one thread or two
     assert kept[0] >= floor(0.863, 0.893, least_margin=0.04)  # over seeds 0 to 2; a share of 300 samples is ± 0.04
     assert kept[1] <= 0.43  # 0.337 to 0.377 over seeds 0 to 2; this is three deviations above their mean
 
