@@ -223,7 +223,7 @@ def test_a_library_trains_on_all_its_photos_and_counts_the_rest_in_one_line(trai
     touch(library(Path("photos"), names), *others)
     script(*train, "--dataset", "photos")
     output, asides = capsys.readouterr()
-    assert "40 images train" in output and asides.count(line) == 1 and len((output + asides).splitlines()) < 20
+    assert "40 images train" in output and asides.count(line) == 1 and len((output + asides).splitlines()) < 15
 
 
 def test_folders_that_are_taken_for_kinds_or_refused_name_the_way_on(train, capsys):

@@ -169,10 +169,8 @@ def serve(
         "complaint": complaint,
         "examples": examples_among(model, library),
         "agrees": model.concept_prototypes.get("relation") == "agrees on",
-        "finds": bool(answerer.gallery),
         "mostPairs": 1 if answerer.gallery else 2,
         "savesIn": str(out) if answerer.is_slow else "",  # a slow model also waits for the button
-        "samples": samples,
         "seed": seed,
         "uploadMB": UPLOAD_MB,
     }
