@@ -57,11 +57,12 @@ class AttributeEpisodes:
     TRIES = 30  # a table may allow no perfect draw, and then the last one serves
 
     def __init__(self, table: Attributes, hold_out: str = ""):
-        """No set agrees on just the attributes of `hold_out`.
+        """No set agrees on just the attributes of `hold_out`. The `table` has sorted the pictures by their labels:
 
-        A concept is a tuple of attributes, such as (colour,). `table.concepts` gives its instantiations: red, blue, and
-        so on. Each has the pictures of that value as its `examples` and `queries`, and knows the attributes in which
-        those are `varying`. Its `pick` favours rare kinds of picture, lest common ones drown them.
+        concept                         a tuple of attributes, such as (colour,)
+        table.concepts[concept]         its values, which the paper calls instantiations: red, blue, and so on
+        value.examples, value.queries   the pictures that have a value: for sets and targets, and for queries
+        value.varying                   the attributes in which those examples differ, such as shape and size
         """
         self.table = table
         self.title = table.title
@@ -70,14 +71,10 @@ class AttributeEpisodes:
             raise UserError("No attribute has two values of two pictures each: add pictures.")
         lengths = [len(concept) for concept in self.concepts]
         self.weights = [self.SHARES[length - 1] / lengths.count(length) for length in lengths]
-        self.shown = {}  # concept -> the instantiations whose sets can mean nothing else
-        self.asked = {}  # concept -> those that have a query
-        for concept, instantiations in table.concepts.items():
-            # The attributes that are free to vary within most instantiations: for colour, the shape. A value in which
-            # none of them varies cannot show the concept: if all gold things are rings, a gold set might mean shape.
-            free = table.free(instantiations)
-            self.shown[concept] = [one for one in instantiations if not free or one.varying & free]
-            self.asked[concept] = [one for one in instantiations if one.queries.rows]
+        self.set_values, self.query_values = {}, {}  # by concept: the values that a set may have, and a query
+        for concept, values in table.concepts.items():
+            self.set_values[concept] = table.unambiguous(values)  # if all gold things are rings, gold might mean shape
+            self.query_values[concept] = [value for value in values if value.queries.rows]
 
     def draw(self, rng: random.Random, size: int, pairs: int) -> Episode:
         concept = rng.choices(self.concepts, self.weights)[0]
@@ -87,17 +84,18 @@ class AttributeEpisodes:
 
     def context(self, rng: random.Random, concept: Concept, size: int) -> list[int]:
         """Pictures that agree on `concept` and, so that the set means one thing, on nothing else if they can."""
-        value = rng.choice(self.shown[concept])
+        value = rng.choice(self.set_values[concept])
         for _ in range(self.TRIES):
-            rows = list(dict.fromkeys(value.examples.pick(rng) for _ in range(2 * size)))[:size]
+            picks = [value.examples.pick(rng) for _ in range(2 * size)]
+            rows = list(dict.fromkeys(picks))[:size]  # without repeats
             if self.table.varying(rows) == value.varying:
                 break
-        return rows + rng.choices(rows, k=size - len(rows))  # there may be only five shapes to vary, say
+        return rows + rng.choices(rows, k=size - len(rows))  # a value with few pictures repeats some
 
     def pair(self, rng: random.Random, concept: Concept, context: Sequence[int]) -> tuple[int, int]:
         """Every value is asked for equally often, however few pictures have it."""
         for _ in range(self.TRIES):
-            value = rng.choice(self.asked[concept])
+            value = rng.choice(self.query_values[concept])
             query, target = value.queries.pick(rng), value.examples.pick(rng)
             if query != target and query not in context and target not in context:
                 break
@@ -158,8 +156,9 @@ class TreeEpisodes:
     def pick(self, rng: random.Random, node: str, used: Sequence[int] = ()) -> int:
         """An image of any class below `node`, but none of those `used`."""
         rows = self.classes[rng.choice(self.tree.leaves[node])]
-        if rows[0] in used and set(rows.tolist()) <= set(used):  # a small held-out class is used up
-            used = used[-1:] if len(set(rows.tolist())) > 1 else ()  # so only keep a target from being its query
+        if rows[0] in used and set(rows.tolist()) <= set(used):
+            # A tiny class is used up, so an image must repeat. Still avoid the last, which is a target's own query.
+            used = used[-1:] if len(set(rows.tolist())) > 1 else ()
         while (row := int(rows[rng.randrange(len(rows))])) in used:
             pass
         return row
@@ -265,8 +264,8 @@ def micro_batches(batch: Batch, config: Config, device: torch.device) -> list[tu
 class Dataset:
     source: Source
     files: Files  # all that the source lists; `files.classes` gives the rows of each class
-    train: Files  # two parts of them; a source with no split of its own has all in both, until `for_training`
-    held_out: Files
+    train: Files  # those that train; before `for_training`, those that may: a train/ folder, or else all
+    held_out: Files  # those that validate and score; before it, those that may: a val/ folder, or else all
     concepts: Tree | Values  # a tree over the classes, or attributes with their values
     seen: TrainedOn  # the photos that the model has learned from
 
@@ -326,7 +325,7 @@ def choose_tree(
     if source.is_folder and not source.as_tree:
         from nanovicis.extras.hierarchies import refuse_splits
 
-        refuse_splits(files)
+        refuse_splits(files)  # set1/cat beside set2/cat may be two splits, and no concepts
     return own_tree(classes).restrict(classes)
 
 
@@ -334,43 +333,43 @@ def choose_tree(
 
 
 def for_training(dataset: Dataset, past: CheckpointData, cache: Cache, outputs: list[Output], hold_out: str) -> Dataset:
-    """Read each photo once, for its digest and for the frozen networks' `outputs`. Then split them."""
+    """Read each photo once, for its digest and for the frozen networks' `outputs`. Then choose those that train.
+
+    Held out is what the model will not have seen after this run, nor after any that it was fine-tuned from.
+    """
     is_tree = isinstance(dataset.concepts, Tree)
     files = dataset.files
     if dataset.source.dataset == "imagenet" and isinstance(tree := dataset.concepts, Tree):
         leave_out_others(files, tree)  # before the cache: the paper's tree lacks a third of the classes
         files = files.of_classes(tree.classes)
     readable = cache.read(files, outputs)
-    unique = distinct(readable, is_tree)
+    unique = distinct(readable, is_tree)  # copies of a file count once
     if past.photos is not None:  # a resumed run trains on the photos that it began with
         dataset = replace(dataset, train=resumed_files(readable.of_split("train"), past, dataset.source))
     else:
         refuse_overlapping_folders(unique)
-        train = hash_split(unique.of_split("train"), dataset.seen, by_class=is_tree)
-        dataset = trainable(replace(dataset, train=train), hold_out)
+        train = all_but_a_fifth(unique.of_split("train"), dataset.seen, by_class=is_tree)
+        dataset = trainable(replace(dataset, train=train), hold_out)  # the split may have left a class too small
         if isinstance(dataset.concepts, Tree):
             leave_out_others(train, dataset.concepts)
     seen = dataset.seen.adding(dataset.train, hold_out)
     return replace(dataset, files=readable, held_out=seen.unseen(unique.of_split("val")), seen=seen)
 
 
-def hash_split(files: Files, seen: TrainedOn, by_class: bool) -> Files:
-    """The files that train. Where the source has no split, each class, or a whole table, holds out a fifth.
+def all_but_a_fifth(files: Files, seen: TrainedOn, by_class: bool) -> Files:
+    """The files that train. Each class, or a whole table, holds out the fifth with the lowest digests.
 
-    Those are the items with the lowest digests, which is as good as random but outlasts a renaming. An item is a photo,
-    unless a table says that several show one thing.
+    That is as good as random. A source's own train/ is kept whole, as is what the start of a fine-tune has `seen`.
     """
-    rows = files.rows()
-    lowest = np.full(len(files), np.iinfo(np.int64).max)
-    np.minimum.at(lowest, files.items[rows], files.digests[rows])
-    hashes = lowest[files.items]  # for each photo, the lowest digest of its item
-    is_seen = np.isin(hashes, hashes[np.isin(files.digests, seen.digests)])  # by the model that is fine-tuned
-    may_hold_out = ~files.has_split & ~is_seen
-    held = [hashes[:0]]
-    for group in files.classes.values() if by_class else [rows]:
-        count = max(0, min(round(len(group) / 5), len(group) - FEWEST))
-        held.append(np.sort(hashes[group[may_hold_out[group]]])[:count])
-    return files.keeping(~np.isin(hashes, np.concatenate(held)))
+    digests = files.item_digests()  # photos that a table says are of one item share one, and so stay together
+    seen_digests = digests[np.isin(files.digests, seen.digests)]
+    may_hold_out = ~files.has_split & ~np.isin(digests, seen_digests)
+    held_out: list[int] = []
+    for rows in files.classes.values() if by_class else [files.rows()]:
+        count = min(round(len(rows) / 5), max(0, len(rows) - FEWEST))
+        candidates = rows[may_hold_out[rows]]
+        held_out += np.sort(digests[candidates])[:count].tolist()
+    return files.keeping(~np.isin(digests, np.array(held_out, np.int64)))
 
 
 def trainable(dataset: Dataset, hold_out: str) -> Dataset:
@@ -396,6 +395,7 @@ def trainable(dataset: Dataset, hold_out: str) -> Dataset:
 
 
 def leave_out_others(files: Files, tree: Tree) -> None:
+    """Print which of the files the tree has no place for."""
     leave_out([files.path(row) for row in files.classes.get("", ())], "image(s) beside the class folders")
     leave_out(sorted(set(files.classes) - {"", *tree.classes}), "class(es) that are too small, or not in the tree")
 
@@ -408,13 +408,16 @@ def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
             raise UserError("The toy's score needs every picture: draw them again with toy/make_shapes.py.")
         return images.only(dataset.held_out)  # this narrows its `rows`, and the others can still be looked up
     files, seen = dataset.held_out, dataset.seen
-    is_val = files.has_split.any()
-    if seen.incomplete and not is_val:
+    is_val_folder = files.has_split.any()
+    if seen.incomplete and not is_val_folder:  # the authors' model has no record of its photos, so train/ is unsafe
         from nanovicis.extras.hierarchies import refuse_training_photos
 
         refuse_training_photos(files, seen)
-    files = cache.read(files, cache.outputs(frozen, latents=False) if is_val else [])  # else most are not needed
-    refuse_overlapping_folders(files := distinct(files, isinstance(dataset.concepts, Tree)))
+    # Get the digests. All of a val/ will be scored, so it is encoded in that same reading. Any other folder is mostly
+    # training photos, so `Images` encodes what is left of it at the end.
+    files = cache.read(files, cache.outputs(frozen, latents=False) if is_val_folder else [])
+    files = distinct(files, isinstance(dataset.concepts, Tree))
+    refuse_overlapping_folders(files)
     files = without_near_duplicates(seen.unseen(files), seen)
     if not files.classes:
         raise UserError(
@@ -424,5 +427,6 @@ def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
     if dataset.source.dataset != "imagenet" and not dataset.source.keep_bursts:
         from nanovicis.extras.bursts import without_bursts
 
+        # A camera's burst is many photos of one moment. One is no fair test of a model that has learned another.
         files = without_bursts(files, dataset.files, seen, frozen, cache)
     return Images(files, frozen, cache)

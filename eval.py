@@ -3,16 +3,18 @@
 python eval.py --ckpt runs/toy/ckpt.pt
 python eval.py --predictions results.csv --hierarchy tree.json
 
-A benchmark draws trials from held-out images: a task, a context and a query. `run_trials` generates a result for each
-and has a judge label it, for the model and then for each control. The metrics are plain functions of those labels.
-Start reading at `evaluate`.
+    1. A benchmark makes trials of held-out images: a task, a context and a query.
+    2. For each trial the model draws, and a judge, which is a classifier, labels the result (`drawn`).
+    3. The metrics are plain functions of those labels (`photo_scores`, `episode_scores`).
+
+`run_trials` does step 2 for the model, and then for each control. Start reading at `evaluate`.
 """
 
 import math
 import random
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -31,6 +33,7 @@ from nanovicis.cli import from_flags, parse_flags, run_script
 from nanovicis.datasets.attributes import UNKNOWN, Concept
 from nanovicis.datasets.concept_tree import Task, Tree, from_paths, imagenet_classes, tasks
 from nanovicis.datasets.feature_cache import Cache, Images
+from nanovicis.datasets.listing import Classes
 from nanovicis.datasets.sources import CheckpointData, Source, open_source
 from nanovicis.decoder import Prompt
 from nanovicis.distributed import init_process_group, map_chunks, on_rank0, print0
@@ -42,7 +45,6 @@ from nanovicis.evaluation.report import (
     Results,
     Scores,
     attribute_rows,
-    entropy,
     mean,
     mean_scores,
     print_and_save,
@@ -76,16 +78,25 @@ class Scoring(Inference, Source):
         if self.noise >= self.set_size:
             raise UserError("--noise would replace the whole set: lower it, or raise --set-size.")
 
-    def budget(self, preset: int, tasks: int) -> int:
-        """Results for each of so many tasks, or queries. A preset's 0 asks for about 1,000 in all."""
-        return max(2, round(self.episode_fraction * (self.episodes or preset or 1000 // tasks)))
+    def results_each(self, tasks: int, default: int) -> int:
+        """For each of so many tasks, or queries: --episodes, or else the `default`, or else about 1,000 in all."""
+        return max(2, round(self.episode_fraction * (self.episodes or default or 1000 // tasks)))
 
 
 # The metrics.
 
 
+def entropy(shares: Iterable[float]) -> float:
+    """In nats. Shares that sum to less than 1 are taken as they are, as in the authors' code."""
+    return sum(p * math.log(1 / p) for p in shares)
+
+
 def episode_scores(concept: Concept, query: np.ndarray, samples: np.ndarray) -> Scores:
-    """App. A, from judged labels (samples, attributes). Accuracy is strict; entropy is over the free attributes."""
+    """App. A, from the query's labels (attributes,) and the judged ones of its samples (samples, attributes).
+
+    A sample is right if it has the query's value of every attribute in `concept`. Entropy is over the other attributes.
+    A sample that the judge cannot read is labelled UNKNOWN: it is wrong, and adds nothing to the entropy.
+    """
     free = [column[column != UNKNOWN] for a, column in enumerate(samples.T) if a not in concept]
     return {
         "accuracy": 100 * float((samples == query)[:, concept].all(1).mean()),
@@ -94,8 +105,9 @@ def episode_scores(concept: Concept, query: np.ndarray, samples: np.ndarray) -> 
 
 
 def photo_scores(tree: Tree, results: Results) -> Scores:
-    """Sec. 4.2.2, from the class of each result.
+    """Sec. 4.2.2. `results` has the judged classes for each task, which is a concept and the class of the query.
 
+    A result is right if it lies under the same child of the concept as the query: under "animal", any dog for a pug.
     Diversity asks whether a broad set frees what a narrow one fixes. Under "animal" a pug should give many breeds, and
     under "dog" only pugs: it is the first entropy over the second plus one. A copy of the query scores 0.
     """
@@ -131,7 +143,7 @@ class Trial(NamedTuple):
     context: list[int]  # rows of the benchmark's `context`
     query: int  # a row of its `queries`
     seed: int
-    right_context: list[int]  # the same as `context`, but in the control that has a wrong one
+    wrong_context: list[int]  # empty, but for the control in which the model gets this set of another concept instead
 
 
 class AttributeBenchmark:
@@ -144,26 +156,29 @@ class AttributeBenchmark:
         self.table = sets.table
         self.scoring = scoring
         self.images = self.context = self.queries = images
-        self.labels = self.table.labels
-        self.classes = max(map(len, self.table.values.values()))
-        self.samples = scoring.budget(config.eval_episodes, scoring.queries)
-        self.chunk = int(np.clip(16_000 // (self.samples * math.prod(config.latent_shape)), 1, 10))  # trials at once
+        self.labels = self.table.labels  # the true ones, of each row
+        self.class_size = len(images.rows) / max(map(len, self.table.values.values()))  # images that share a value
+        self.samples = scoring.results_each(scoring.queries, config.eval_episodes)
+        trial_size = self.samples * math.prod(config.latent_shape)
+        self.chunk = int(np.clip(16_000 // trial_size, 1, 10))  # trials at once: fewer if they take much memory
         self.title = f"{len(images.rows)} held-out pictures, {scoring.queries} queries x {self.samples} samples"
 
-    def draw(self, wrong_context: bool = False, noise: int = 0) -> Iterator[Trial]:
-        """The concepts take turns."""
+    def trials(self, wrong_context: bool = False, outliers: int = 0) -> Iterator[Trial]:
+        """The concepts take turns. `outliers` are random pictures in each set, beyond those of --noise."""
         size, count, concepts = self.scoring.set_size, self.scoring.queries, self.concepts
         for i in range(count):
             rng = random.Random(f"{self.scoring.seed} {i}")
             concept = concepts[i % len(concepts)] if len(concepts) <= count else rng.choice(concepts)
-            right = self.sets.context(rng, concept, size)
-            query, _ = self.sets.pair(rng, concept, right)
-            if context := self.wrong_context(rng, concept) if wrong_context else right:
-                add_outliers(context, self.scoring.noise + noise, self.table.examples, rng)
-                yield Trial(concept, context, query, rng.getrandbits(63), right)
+            context = self.sets.context(rng, concept, size)
+            query, _ = self.sets.pair(rng, concept, context)
+            wrong = self.other_context(rng, concept) if wrong_context else []
+            if wrong_context and not wrong:
+                continue
+            add_outliers(wrong or context, self.scoring.noise + outliers, self.table.examples, rng)
+            yield Trial(concept, context, query, rng.getrandbits(63), wrong)
 
-    def wrong_context(self, rng: random.Random, concept: Concept) -> list[int]:
-        """A set of as many other attributes as can be, which does not agree on `concept` too. There may be none."""
+    def other_context(self, rng: random.Random, concept: Concept) -> list[int]:
+        """A set that agrees on other attributes, as many as `concept` has if it can, and not on that. Or none."""
         others = [c for c in self.table.concepts if len(c) <= len(concept) and not set(c) & set(concept)]
         others = [c for c in others if len(c) == len(others[-1])]  # the longest come last
         for _ in range(self.sets.TRIES if others else 0):
@@ -175,9 +190,10 @@ class AttributeBenchmark:
     def truth(self, trial: Trial) -> np.ndarray:
         return self.labels[trial.query]
 
-    def outcome(self, trial: Trial, found: np.ndarray) -> Scores:
-        scores = episode_scores(trial.task, self.truth(trial), found)
-        return scores if len(found) == self.samples else {"accuracy": scores["accuracy"]}  # entropy grows with them
+    def outcome(self, trial: Trial, labels: np.ndarray) -> Scores:
+        """Entropy grows with the number of samples, so a control that has fewer reports its accuracy alone."""
+        scores = episode_scores(trial.task, self.truth(trial), labels)
+        return scores if len(labels) == self.samples else {"accuracy": scores["accuracy"]}
 
 
 class TreeBenchmark:
@@ -186,77 +202,86 @@ class TreeBenchmark:
     samples = 1
 
     def __init__(self, dataset: Dataset, images: Images, scoring: Scoring, of_hold_out: bool = False):
-        """The tasks are those that the model was trained for, or else those of its --hold-out."""
+        """The tasks are those that the model was trained for; or, `of_hold_out`, those that --hold-out kept from it."""
         assert isinstance(dataset.concepts, Tree)
         config = images.frozen.config
         self.scoring = scoring
         self.tree = tree = dataset.concepts if of_hold_out else dataset.concepts.without(config.hold_out)
-
-        @cache
-        def elsewhere(folder: Path) -> Images:
-            source, past = (
-                replace(dataset.source, data=folder, as_tree=True),
-                CheckpointData(dataset.seen, tree.children),
-            )
-            return for_scoring(on_rank0(lambda: read(source, past, "val")), images.frozen, images.cache)
-
-        self.images = images.only(images.files.of_classes(tree.classes))  # another class could only count as wrong
-        self.context = elsewhere(scoring.context_data) if scoring.context_data else self.images
-        self.queries = elsewhere(scoring.query_data) if scoring.query_data else self.images
-        self.labels = images.files.labels()
-        self.classes = len(self.images.classes)
+        self.images = images.only(images.files.of_classes(tree.classes))
+        self.labels = images.files.labels()  # the true class of each row
+        self.class_size = len(self.images.rows) / len(self.images.classes)
         self.chunk = 256 if images.frozen.retrieves else 16  # trials at once
 
-        # Sets come from the context's classes, for the concepts of which those show two children or more.
-        shown, classes = from_paths(map(tree.path, self.images.classes)), self.context.classes
-        if scoring.context_data:
-            from nanovicis.extras.hierarchies import grafted
+        # Sets and queries are of those images, unless a flag names another folder, such as one of sketches (Tab. 1).
+        load = cache(partial(other_folder, dataset, tree, images))  # both flags may name the same
+        self.context = load(scoring.context_data) if scoring.context_data else self.images
+        self.queries = load(scoring.query_data) if scoring.query_data else self.images
+        self.sets = tree_sets(tree, self.context.classes)
+        # A set can show a concept only if it has photos of two of its children.
+        self.concepts = [concept for concept in tree.children if len(self.sets.tree.children.get(concept, ())) > 1]
 
-            shown, classes = grafted(tree, classes)
-        self.sets = TreeEpisodes(shown, classes, spare=1)
-        self.concepts = [concept for concept in tree.children if len(shown.children.get(concept, ())) > 1]
-
-        top = config.hold_out if of_hold_out else scoring.subtree
-        top = top or ("animal.n.01" if "animal.n.01" in tree.children else None)
-        if top and top not in tree.leaves:
-            raise UserError(f"{top} is not in the tree: choose --subtree from {', '.join(tree.children)}.")
-        every = [(tree.parent[top], top)] if top and top in tree.classes else tasks(tree, top)
-        fewest = 2 if self.queries in (self.context, self.images) else 1  # for the context, or for retrieval to find
-        concepts = set(self.concepts)
-        self.tasks = [
-            (c, leaf) for c, leaf in every if c in concepts and len(self.queries.classes.get(leaf, ())) >= fewest
-        ]
-        if not self.tasks:
-            raise UserError(f"No concept has a held-out context and query in {self.queries.files.root}: add photos.")
-        if len(self.tasks) < len(every):
-            print0(f"Scoring {len(self.tasks)} of {len(every)} tasks: the others lack context or query images.")
-        self.episodes = scoring.budget(config.eval_episodes, len(self.tasks))
+        self.tasks = self.tasks_below(config.hold_out if of_hold_out else scoring.subtree)
+        self.episodes = scoring.results_each(len(self.tasks), config.eval_episodes)
         self.title = f"{len(self.queries.rows)} held-out photos, {len({concept for concept, _ in self.tasks})} concepts"
         self.title += f", {len(self.tasks)} tasks x {self.episodes} episodes"
 
-    def draw(self, wrong_context: bool = False, noise: int = 0) -> Iterator[Trial]:
-        """A wrong context is that of a concept which is neither above nor below the right one."""
-        size = self.scoring.set_size
+    def tasks_below(self, top: str | None) -> list[Task]:
+        """Each class with each concept above it, if there are photos enough. On ImageNet the paper scores animals."""
+        tree, queries = self.tree, self.queries
+        top = top or ("animal.n.01" if "animal.n.01" in tree.children else None)
+        if top and top not in tree.leaves:
+            raise UserError(f"{top} is not in the tree: choose --subtree from {', '.join(tree.children)}.")
+        # Where a query's class also supplies the set, or the photos that retrieval finds, it needs a second photo.
+        fewest = 2 if queries in (self.context, self.images) else 1
+        every, concepts = tasks(tree, top), set(self.concepts)
+        possible = [(c, leaf) for c, leaf in every if c in concepts and len(queries.classes.get(leaf, ())) >= fewest]
+        if not possible:
+            raise UserError(f"No concept has a held-out context and query in {queries.files.root}: add photos.")
+        if len(possible) < len(every):
+            print0(f"Scoring {len(possible)} of {len(every)} tasks: the others lack context or query images.")
+        return possible
+
+    def trials(self, wrong_context: bool = False) -> Iterator[Trial]:
         for concept, leaf in self.tasks:
             if wrong_context and all(self.tree.related(concept, other) for other in self.concepts):
                 continue
             for episode in range(self.episodes):
                 rng = random.Random(ascii([self.scoring.seed, concept, leaf, episode]))
-                context = right = self.sets.context(rng, concept, size)
-                shown = context if self.queries is self.context else []
-                query = rng.choice([row for row in self.queries.classes[leaf].tolist() if row not in shown])
-                if wrong_context:
-                    while self.tree.related(concept, other := rng.choice(self.concepts)):
-                        pass
-                    context = self.sets.context(rng, other, size)
-                add_outliers(context, self.scoring.noise + noise, self.context.rows, rng)
-                yield Trial((concept, leaf), context, query, rng.getrandbits(63), right)
+                context = self.sets.context(rng, concept, self.scoring.set_size)
+                taken = context if self.queries is self.context else []
+                query = rng.choice([row for row in self.queries.classes[leaf].tolist() if row not in taken])
+                wrong = self.other_context(rng, concept) if wrong_context else []
+                add_outliers(wrong or context, self.scoring.noise, self.context.rows, rng)
+                yield Trial((concept, leaf), context, query, rng.getrandbits(63), wrong)
+
+    def other_context(self, rng: random.Random, concept: str) -> list[int]:
+        """A set of a concept that is neither above nor below this one."""
+        while self.tree.related(concept, other := rng.choice(self.concepts)):
+            pass
+        return self.sets.context(rng, other, self.scoring.set_size)
 
     def truth(self, trial: Trial) -> str:
         return trial.task[1]
 
-    def outcome(self, trial: Trial, found: np.ndarray) -> str:
-        return str(found[0])
+    def outcome(self, trial: Trial, labels: np.ndarray) -> str:
+        return str(labels[0])
+
+
+def other_folder(dataset: Dataset, tree: Tree, images: Images, folder: Path) -> Images:
+    """Its photos, read as the model's own `dataset` is, and encoded as its `images` are."""
+    source = replace(dataset.source, data=folder, as_tree=True)
+    past = CheckpointData(dataset.seen, tree.children)
+    return for_scoring(on_rank0(lambda: read(source, past, "val")), images.frozen, images.cache)
+
+
+def tree_sets(tree: Tree, classes: Classes) -> TreeEpisodes:
+    """Draws sets from those branches of the tree that lead to these classes. A class spares one photo, the query."""
+    if set(classes) <= set(tree.classes):
+        return TreeEpisodes(from_paths(map(tree.path, classes)), classes, spare=1)
+    from nanovicis.extras.hierarchies import grafted
+
+    # Tab. 1 also has sets of classes that the tree lacks. A new breed, say, becomes a new leaf under "dog".
+    return TreeEpisodes(*grafted(tree, classes), spare=1)
 
 
 Benchmark = AttributeBenchmark | TreeBenchmark
@@ -268,26 +293,32 @@ Labeller = Callable[[list[Trial]], Any]
 
 
 def run_trials(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, is_toy: bool = False) -> dict[str, Results]:
-    """The model's results, then each control's. With no `judge`, a result is a retrieved photo with its own label."""
-    model: Any = partial(drawn, sampler, benchmark, judge) if judge else retriever(sampler, benchmark)
+    """The model's results, then each control's. Preset `retrieval` finds labelled photos, so it has no `judge`."""
+    sampler = sampler.with_gallery_images(benchmark.images)
     few = max(1, benchmark.samples // 5)  # a control needs no entropy, and so fewer samples
-    trials, results = list(benchmark.draw()), {}
+    trials, results = list(benchmark.trials()), {}
+
+    def model(samples: int) -> Labeller:
+        if judge:
+            return partial(drawn, sampler, benchmark, judge, samples)
+        return partial(retrieved, sampler, benchmark, samples)
 
     def run(name: str, trials: list[Trial], labeller: Labeller) -> None:
         if trials:
             results[name] = collect(benchmark, trials, labeller, name)
 
-    run("model", trials, partial(model, benchmark.samples))
-    if is_toy and judge and len(trials[0].task) == 1:
-        run("query off the grid", trials, partial(drawn, sampler, benchmark, judge, few, is_moved=True))
-    if is_toy and (benchmark.scoring.set_size, benchmark.scoring.noise) == (5, 0):
-        run("one of five wrong", list(benchmark.draw(noise=1)), partial(model, few))
-    run("wrong context", list(benchmark.draw(wrong_context=True)), partial(model, few))
+    run("model", trials, model(benchmark.samples))
+    if is_toy and isinstance(benchmark, AttributeBenchmark):
+        if judge and len(trials[0].task) == 1:  # sets that agree on one attribute
+            run("query off the grid", trials, partial(drawn, sampler, benchmark, judge, few, is_moved=True))
+        if benchmark.scoring.set_size == 5 and not benchmark.scoring.noise:
+            run("one of five wrong", list(benchmark.trials(outliers=1)), model(few))
+    run("wrong context", list(benchmark.trials(wrong_context=True)), model(few))
     if isinstance(benchmark, AttributeBenchmark):
         run("raw neighbours", trials, nearest_neighbours(benchmark))
-    elif not judge:
+    elif not judge:  # on a tree, real photos are compared only with a model that also finds real ones
         run("raw DINOv2 neighbours", trials, nearest_neighbours(benchmark))
-    if not (judge and judge.has_seen_queries):
+    if not (judge and judge.has_seen_queries):  # see `make_judge`
         run("copy the query", trials, copied_query(benchmark, judge, trials))
     return results
 
@@ -295,8 +326,8 @@ def run_trials(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, is_t
 def collect(benchmark: Benchmark, trials: list[Trial], labeller: Labeller, title: str) -> Results:
     """Each task's outcomes. The ranks share out the chunks."""
     results: Results = defaultdict(list)
-    for trial, found in zip(trials, map_chunks(labeller, trials, benchmark.chunk, title), strict=True):
-        results[trial.task].append(benchmark.outcome(trial, np.asarray(found)))
+    for trial, labels in zip(trials, map_chunks(labeller, trials, benchmark.chunk, title), strict=True):
+        results[trial.task].append(benchmark.outcome(trial, np.asarray(labels)))
     return dict(results)
 
 
@@ -313,40 +344,34 @@ def drawn(
 
 
 def prompt_of(benchmark: Benchmark, chunk: list[Trial]) -> Prompt:
-    tokens = benchmark.context.tokens([trial.context for trial in chunk])
+    tokens = benchmark.context.tokens([trial.wrong_context or trial.context for trial in chunk])
     return Prompt(tokens, benchmark.queries.features([trial.query for trial in chunk]))
 
 
-def retriever(sampler: Sampler, benchmark: Benchmark) -> Callable[[int, list[Trial]], np.ndarray]:
-    """Departure: in the place of `drawn`, the model finds held-out photos, which have their own labels."""
-    gallery: Any = sampler.with_gallery_images(benchmark.images).decoder
-
-    def retrieved(samples: int, chunk: list[Trial]) -> np.ndarray:
-        prompt = prompt_of(benchmark, chunk)
-        latents = torch.cat(list(sampler.latents([prompt], samples, benchmark.scoring.guidance, chunk[0].seed)))
-        # A photo ranks by its cosine with the generated latent, less --pull times its distance from the query (Eq. 1).
-        # That pull is weaker for a query that is unlike its set. The wrong-context control gets the right set's
-        # strength of pull, and nothing else of it, so that it cannot lose merely by being unlike the query.
-        right_tokens = benchmark.context.tokens([trial.right_context for trial in chunk])
-        rows = gallery.find(latents, prompt, no_answers(benchmark, chunk), right_tokens)
-        return benchmark.labels[rows.reshape(len(chunk), samples)]
-
-    return retrieved
+def retrieved(sampler: Sampler, benchmark: Benchmark, samples: int, chunk: list[Trial]) -> np.ndarray:
+    """Departure: in the place of `drawn`, a held-out photo is found for each latent, as `with_gallery_images` in
+    sample.py explains. Its `likeness` is always to the right set, so that a wrong one changes the directions alone."""
+    prompt = prompt_of(benchmark, chunk)
+    latents = torch.cat(list(sampler.latents([prompt], samples, benchmark.scoring.guidance, chunk[0].seed)))
+    right_sets = benchmark.context.tokens([trial.context for trial in chunk])
+    gallery: Any = sampler.decoder
+    rows = gallery.find(latents, prompt, excluded(benchmark, chunk), likeness_to=right_sets)
+    return benchmark.labels[rows.reshape(len(chunk), samples)]
 
 
-def no_answers(benchmark: Benchmark, chunk: list[Trial]) -> list[list[int]]:
-    """Finding the query again is no answer. Excluding the context too could leave a small class no right one."""
+def excluded(benchmark: Benchmark, chunk: list[Trial]) -> list[list[int]]:
+    """For each trial, what a search may not find: its query. Its set stays, lest a small class have no photo left."""
     return [[trial.query] if benchmark.queries is benchmark.images else [] for trial in chunk]
 
 
 def nearest_neighbours(benchmark: Benchmark) -> Labeller:
-    """A control with no model: one of the query's 20 nearest photos by raw feature, or of half a usual class."""
+    """A control with no model: one of the query's 20 nearest photos by raw feature; of fewer, if classes are small."""
     index = Index(benchmark.images, benchmark.images.features)
-    count = min(20, max(1, len(benchmark.images.rows) // benchmark.classes // 2))
+    count = min(20, max(1, int(benchmark.class_size / 2)))
 
     def labeller(chunk: list[Trial]) -> Iterator[np.ndarray]:
         features = benchmark.queries.features([trial.query for trial in chunk])
-        for trial, rows in zip(chunk, index.neighbours(features, no_answers(benchmark, chunk), count), strict=True):
+        for trial, rows in zip(chunk, index.neighbours(features, excluded(benchmark, chunk), count), strict=True):
             rng = random.Random(trial.seed)
             yield benchmark.labels[[rng.choice(rows) for _ in range(benchmark.samples)]]
 
@@ -380,7 +405,7 @@ def evaluate(sampler: Sampler, dataset: Dataset, scoring: Scoring) -> Report:
     report.title += f", guidance {scoring.guidance:g}"
     report.title += f"; judge: {judge.name if judge else 'the labels of the retrieved photos'}"
     if not dataset.is_toy:
-        report.notes += dataset.seen.doubts()
+        report.notes += dataset.seen.doubts()  # a warning, if the checkpoint cannot tell all that it was trained on
     if scoring.episode_fraction < 1:
         report.notes.append("A short run gets a short score: eval.py gives the whole one.")
     return report
@@ -429,7 +454,7 @@ def score_attributes(
             results = run_trials(sampler, benchmark, judge, dataset.is_toy)
             if not report.rows:  # the first group gives the title and the verdict
                 report.title = benchmark.title
-                report.notes.append(verdict(mean_scores, results, len(images.rows) / benchmark.classes))
+                report.notes.append(verdict(mean_scores, results, benchmark.class_size))
             report.rows |= attribute_rows(name, sets.table, concepts, results)
     return report
 
@@ -440,8 +465,8 @@ def hold_out_title(dataset: Dataset, hold_out: str) -> str:
 
 
 def make_judge(dataset: Dataset, held_out: Images, scoring: Scoring) -> Judge:
-    """The toy has its own, and ImageNet's classes a published classifier. For any others, one is fitted, on
-    those photos of the dataset that are not being scored."""
+    """The toy's compares a picture with every clean one, and ImageNet's is a published classifier. For other data one
+    is fitted on the training photos; or, if those are gone, on the held-out ones, so that it `has_seen_queries`."""
     concepts = dataset.concepts
     if dataset.is_toy:
         return toy_judge(held_out.frozen.config.image_size)

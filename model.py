@@ -9,8 +9,11 @@ The target is a random image that shares only the query's value of the concept. 
 just K numbers, so the loss falls only if the directions pick out what the two share, and only the set tells them that.
 The encoder and the autoencoder that makes the latents are frozen; in the paper, one flow loss trains all the rest.
 
-Start reading at `VICIS.forward`, at the end. Shapes: B sets (or pictures), N context images, P query-target pairs a
-set, K directions, T tokens, D the width of the layer at hand, and C, H, W the channels and sides of an image.
+Start reading at `VICIS.forward`, at the end. In all the scripts you can skip what is marked "Departure": it is off in
+the paper's preset, `L`, and helps the small presets to learn on a laptop.
+
+Shapes: B sets (or pictures), N context images, P query-target pairs a set, K directions, T tokens, D the width of the
+layer at hand, and C, H, W the channels and sides of an image.
 """
 
 from collections.abc import Callable
@@ -56,7 +59,7 @@ class Block(nn.Module):
 
     def __init__(self, width: int, heads: int, modulated: bool = False, eps: float = 1e-6):
         super().__init__()
-        self.heads = heads  # 0 leaves attention out, for a lone token that has nothing to attend to
+        self.heads = heads  # 0 leaves attention out: some small presets have a latent of just one token
         if heads:
             self.norm1 = nn.LayerNorm(width, eps, elementwise_affine=not modulated)
             self.qkv = nn.Linear(width, 3 * width)
@@ -214,22 +217,19 @@ class SiT(nn.Module):
         self.modulation = zero_linear(width, 2 * width)
         self.out = zero_linear(width, numbers)
 
-    def embeddings(self, latents: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-        """The latents' patches (B, T, D) and the time (B, D)."""
-        x = self.embed(F.pixel_unshuffle(latents, self.patch).flatten(2).mT)
-        return x + self.position.to(x.dtype), self.time(sinusoids(1000 * t, min(256, x.shape[-1])))
-
-    def inputs(self, latents: Tensor, t: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
-        x, time = self.embeddings(latents, t)
-        return x, time + self.condition(condition)  # the projection joins the time embedding
+    def add_condition(self, x: Tensor, time: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
+        """It joins the time embedding. The paper's baseline (experiments/visual_prompting.py) appends tokens to x."""
+        return x, time + self.condition(condition)
 
     def forward(self, latents: Tensor, t: Tensor, condition: Tensor) -> Tensor:
-        x, c = self.inputs(latents, t, condition)
+        x = self.embed(F.pixel_unshuffle(latents, self.patch).flatten(2).mT)  # patches (B, T, D)
+        time = self.time(sinusoids(1000 * t, min(256, x.shape[-1])))  # (B, D)
+        x, c = self.add_condition(x + self.position.to(x.dtype), time, condition)
         c = F.silu(c)[:, None]
         for block in self.blocks:
             x = block(x, c)
         shift, scale = self.modulation(c).chunk(2, dim=-1)
-        x = x[:, : self.side**2]  # the latent's own tokens, if a subclass has added others
+        x = x[:, : self.side**2]  # less any that the baseline has appended
         x = self.out(F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift)
         output = F.pixel_shuffle(x.mT.unflatten(2, (self.side, self.side)), self.patch).float()
         if self.predict_target:  # Departure (Li and He, 2025): a narrow network need not carry the noise through
@@ -290,7 +290,7 @@ class VICIS(nn.Module):
     """The trained part. It sees frozen features only: context (B, N, T, D) and queries (B, P, D)."""
 
     def __init__(self, sizes: Sizes, networks: tuple[nn.Module, nn.Module, nn.Module] | None = None):
-        """`networks` are a query map, a set learner and a generator; by default, those above."""
+        """`networks` replace the query map, the set learner and the generator, as the authors' weights need."""
         super().__init__()
         query_map, set_learner, generator = networks or (
             Adapter(sizes.feature_dim, sizes.adapter_width, sizes.direction_dim),

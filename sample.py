@@ -48,9 +48,11 @@ class Inference(Hardware):
     seed: int = setting(0, "seed of all that is drawn at random", least=0, most=2**32)
     guidance: float | None = setting(None, "classifier-free guidance; higher is more faithful; by default the preset's")
     flow_steps: int | None = setting(None, "steps of the solver; fewer are faster; by default the preset's", least=1)
-    two_step: bool | None = setting(None, "a solver that needs fewer steps than Euler's; by default the preset's")
+    two_step: bool | None = setting(None, "Adams-Bashforth's solver, which needs fewer steps; by default the preset's")
     pull: float | None = setting(None, "for retrieval: higher keeps nearer the query; by default the preset's", least=0)
-    commonality: bool | None = setting(None, "for the authors' model: read what a set shares, not how it varies")
+    commonality: bool | None = setting(
+        None, "a switch that only the authors' published model has: see docs/released.md"
+    )
 
 
 OVERRIDES = "flow_steps", "two_step", "pull", "commonality"
@@ -136,7 +138,8 @@ class Sampler:
     ) -> Tensor:
         """3. The generator carries noise to latents, of which the decoder then makes pictures.
 
-        The field is model.py's `guided`. A departure, such as --two-step, wraps it and leaves Euler's loop alone.
+        The field is model.py's `guided`. A departure wraps it, and leaves Euler's loop alone: --two-step, for one,
+        extrapolates from the last two velocities.
         """
         config = self.config
         guidance = config.guidance if guidance is None else guidance
@@ -213,7 +216,7 @@ class Sampler:
         """Latents that are made at once. A slow model on a CPU makes one, so that its first picture comes early."""
         if self.frozen.device.type != "cuda" and self.config.is_slow:
             return 1
-        room = 2e10 if self.frozen.device.type == "cuda" else 2e8
+        room = 2e10 if self.frozen.device.type == "cuda" else 2e8  # latents times parameters: a rough bound on memory
         return math.ceil(room / sum(parameter.numel() for parameter in self.model.parameters()))
 
     # Loading.
@@ -243,13 +246,23 @@ class Sampler:
         return self.with_gallery_images(self.folder(folder)) if folder else self
 
     def with_gallery_images(self, images: Images) -> "Sampler":
-        """Departure: for preset `retrieval`, these photos stand in for the decoder. Any other stays as it is."""
+        """Departure: preset `retrieval` has no decoder, so these photos stand in for one. Any other stays as it is.
+
+        For a generated latent it shows the photo with the highest
+
+            cosine(the photo's latent, the generated one) - pull * likeness * distance(the photo, the query)
+
+        The flow only makes latents like those that it trained on, whereas that distance, between coordinates (Eq. 1),
+        serves new classes too. It says little if the query is like no image of the set: so `likeness` is the highest
+        cosine between the query's feature and one of theirs. With --pull 0 the flow decides alone.
+        """
         if not self.frozen.retrieves:
             return self
         from nanovicis.extras.retrieval import Gallery
 
+        pull = self.config.pull if isinstance(self.model, VICIS) else 0  # an experiment's model has no coordinates
         sampler = copy(self)
-        sampler.decoder = Gallery(images, self, self.config.pull if isinstance(self.model, VICIS) else 0)
+        sampler.decoder = Gallery(images, self, pull)
         return sampler
 
 

@@ -7,9 +7,9 @@ torchrun --nproc_per_node=8 train.py --dataset imagenet
 From Python, `train(dataset="toy", steps=300)` takes the same flags and returns a Sampler.
 `run_training` is the whole run: data, model, loop, finish. What it calls follows, beginning with `train_step`.
 
-Preset `retrieval`, the default for your own photos, draws nothing. Its latent is a few principal components of a
-photo's feature, and the real photo that lies nearest to a generated one is shown, with a pull towards the query.
-nanovicis/presets.py has each preset's settings.
+A preset (nanovicis/presets.py) chooses the sizes and the frozen networks. `retrieval`, the default for your own photos,
+trains the same networks by the same loss, but draws nothing: its latent is a few principal components of a photo's
+feature, and the real photo that best matches a generated one is shown.
 """
 
 import random
@@ -39,7 +39,7 @@ from nanovicis.datasets.concept_tree import Tree
 from nanovicis.datasets.feature_cache import Cache, Images
 from nanovicis.datasets.images import save_picture
 from nanovicis.datasets.listing import Files
-from nanovicis.datasets.sources import Source, open_source
+from nanovicis.datasets.sources import CheckpointData, Source, open_source
 from nanovicis.decoder import Prompt
 from nanovicis.distributed import RANK, WORLD_SIZE, all_gather, init_process_group, on_rank0, prefetch, print0, progress
 from nanovicis.evaluation.report import Report, print_and_save
@@ -117,7 +117,7 @@ def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], part
     sampler = Sampler(model, frozen, images.cache)
     sampler = sampler.with_gallery_images((held_out or batches).images)  # only preset `retrieval` needs one
     validate = validator(sampler, held_out) if held_out else lambda: {}
-    draw = partial(preview, sampler, batches, held_out, run)
+    save_preview = partial(preview, sampler, batches, held_out, run)
 
     # What is saved. A resume restores whatever is in `state`.
     state = {"model": model, **optimizers}
@@ -125,13 +125,13 @@ def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], part
     done = resume(start, state, losses, config.steps)
     steps = range(done, config.steps)
     about = {"kind": parts.model.__name__, "preset": preset, **dataset.source.state_dict()}
-    began = provenance(run, start, None if dataset.is_toy else dataset.train, dataset.files)
+    began = provenance(run, start, None if dataset.is_toy else dataset.train, dataset.files)  # which photos train
     summary = about | {"precision": frozen.compute.precision, "settings": asdict(config)}
-    on_rank0(lambda: ready_folder(run.out, model, done, bool(steps), summary))
+    on_rank0(lambda: ready_folder(run.out, model, done, bool(steps), summary))  # clears it, and writes config.json
     log = Log(run.out / "log.csv", start.training.log if start and start.training else [], model, frozen)
     if start:
         sampler.concept_prototypes = {} if steps else start.concepts  # more steps would outdate them
-        start.release()
+        start.release()  # its tensors are copied by now
 
     def save() -> None:
         checkpoint = about | {
@@ -176,14 +176,14 @@ def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], part
             if "save" in due:
                 tasks.do("save", save)
             if "preview" in due:
-                tasks.do("preview", draw)
+                tasks.do("preview", save_preview)
 
         # The finish: name the concepts, save, draw, and score.
         if name_concepts(sampler, batches, held_out) or steps:
             save_with_retry(save)
             print0(f"Saved {run.out / 'ckpt.pt'}.")
     torch.set_num_threads(threads)
-    tasks.do("preview", draw)
+    tasks.do("preview", save_preview)
     if config.final_score and held_out:
         final_score(sampler, dataset, preset, parts, run.out)
     return sampler
@@ -250,17 +250,20 @@ def train_step(ddp: Any, frozen: Frozen, optimizers: dict[str, Any], batch: Batc
 
 
 def prepare(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Parts) -> tuple[str, Dataset, Images]:
-    """It gives the preset, the split dataset, and its images with their frozen networks."""
+    """It gives the preset's name, the split dataset, and its images with their frozen networks."""
     resumed, cache = start.training if start else None, Cache(run.cache)
 
-    # List the data, and settle the settings.
+    # List the data. `source` says where it is, and `past` what the checkpoint knows of it.
     source, past = open_source(from_flags(Source, flags), start, cache, "resume" if resumed else "fine-tune")
     dataset = on_rank0(lambda: parts.read(source, past))
     must_guess = not resumed and lacks_labels(dataset)
+
+    # The settings are the preset's, or else the checkpoint's, with the flags on top.
     preset = run.model or (start.preset if start else DEFAULT_PRESETS.get(source.dataset, "retrieval"))
     config = settings(flags, preset, defaults(preset, "table" if must_guess else source.dataset), start)
-    compute = training_compute(run, preset, config, resumed)
-    if must_guess:  # Departure: a step writes a table of guesses, and from here on the run is that table's
+    compute = training_compute(run, preset, config, resumed)  # the device and the precision
+
+    if must_guess:  # Departure: guess each photo's kind and colour into a table, and go on as for any other table
         from nanovicis.extras.labels import guess_labels
 
         source = guess_labels(source, dataset.files, config, compute, start, cache, run.out)
@@ -272,26 +275,39 @@ def prepare(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Pa
     if isinstance(usable.concepts, Tree) and not resumed:
         print0(usable.concepts.outline())
 
-    # Load the frozen networks, run them on each photo once, and split the photos. Most are published ones. But none
-    # knows the toy, so a small autoencoder is fitted to it first, whose latent also serves as a picture's one feature.
     frozen = frozen_networks(flags, config, compute, start)
-    must_fit = not start and hasattr(frozen.autoencoder, "fit")  # its outputs can be cached only once it is fitted
-    is_also_encoder = frozen.autoencoder is frozen.encoder  # as on the toy
-    outputs = [] if must_fit and is_also_encoder else cache.outputs(frozen, latents=not must_fit)
-    dataset = for_training(dataset, past, cache, outputs, config.hold_out)
+    return preset, *encode_and_split(dataset, past, frozen, cache, is_new=not start)
 
-    # Fit what has to be, on the training images alone.
-    if config.layers > 1 and not start:  # layers differ in scale, so each gets its mean and deviation taken out
+
+def encode_and_split(
+    dataset: Dataset, past: CheckpointData, frozen: Frozen, cache: Cache, is_new: bool
+) -> tuple[Dataset, Images]:
+    """Run the frozen networks on each photo once, into the cache, and split the photos.
+
+    Departure: the paper's frozen networks are published ones, but some small presets fit their autoencoder here, with
+    no labels. The toy's is a small ViT that is its encoder too: a picture's latent, one vector, is also its one token.
+    """
+    must_fit = is_new and hasattr(frozen.autoencoder, "fit")
+    if not must_fit:
+        outputs = cache.outputs(frozen, latents=True)  # what can be cached now: features and latents
+    elif frozen.encoder is not frozen.autoencoder:
+        outputs = cache.outputs(frozen, latents=False)  # features alone
+    else:
+        outputs = []
+    dataset = for_training(dataset, past, cache, outputs, frozen.config.hold_out)
+
+    if is_new and frozen.config.layers > 1:  # layers differ in scale, so each gets its mean and deviation taken out
         fit_statistics(frozen, dataset.train, cache)
     if must_fit:
         fit_autoencoder(frozen, dataset.train, cache)
-    images = Images(dataset.files, frozen, cache, latents=True)
+    images = Images(dataset.files, frozen, cache, latents=True)  # this caches the rest, and skips unreadable files
     if len(images.rows) < len(dataset.files.rows()):
         raise UserError("This run trains on those files: run it again once they can be read, or without them.")
-    return preset, dataset, images
+    return dataset, images
 
 
 def lacks_labels(dataset: Dataset) -> bool:
+    """True of --dataset photos, and of a folder whose subfolders are too few or too flat to make two concepts."""
     if not (dataset.source.is_folder or dataset.source.dataset == "photos"):
         return False
     from nanovicis.extras.labels import needs_labels
@@ -301,9 +317,13 @@ def lacks_labels(dataset: Dataset) -> bool:
 
 def defaults(preset: str, dataset: str) -> Config:
     """The preset, as it suits a dataset."""
-    config = (PRESETS | FOR_TABLES if dataset == "table" else PRESETS).get(preset, RELEASED)
-    factor = STEPS_FACTOR if dataset == "toy" else 1
-    return replace(config, steps=round(factor * config.steps), fit_steps=round(factor * config.fit_steps))
+    config = PRESETS.get(preset, RELEASED)  # a fine-tune of the authors' published model has none of our presets
+    if dataset == "table":
+        return FOR_TABLES.get(preset, config)
+    if dataset == "toy":  # the factor is 1, unless you have added attributes to the toy, which take longer to learn
+        steps, fit_steps = round(STEPS_FACTOR * config.steps), round(STEPS_FACTOR * config.fit_steps)
+        return replace(config, steps=steps, fit_steps=fit_steps)
+    return config
 
 
 def make_batches(dataset: Dataset, images: Images, parts: Parts) -> tuple[Batches, Batches | None]:
@@ -389,7 +409,10 @@ def preview(sampler: Sampler, batches: Batches, held_out: Batches | None, run: R
 
 
 def name_concepts(sampler: Sampler, batches: Batches, held_out: Batches | None) -> bool:
-    """Record the prototypes by which sample.py names a user's set. Returns whether there was that to do."""
+    """Record each concept's mean directions, by which sample.py tells a user what their set seems to show.
+
+    Returns whether there was that to do: a finished run has them, and an experiment may have no directions or names.
+    """
     if sampler.concept_prototypes or not (isinstance(sampler.model, VICIS) and hasattr(batches.episodes, "title")):
         return False
     sampler.concept_prototypes = concept_prototypes(sampler, batches, held_out)

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from eval import entropy
 from experiments.study import Study, StudyOptions, averaged, run
 from model import project, setting
 from nanovicis.datasets.images import sheet, to_pil
-from nanovicis.evaluation.report import Report, entropy, mean
+from nanovicis.evaluation.report import Report, mean
 from nanovicis.extras.retrieval import Gallery
 from nanovicis.files import UserError
 from toy.judge import judge

@@ -47,7 +47,7 @@ def main(step: str, options: Options) -> None:
         raise UserError(f"{options.ckpt} is not scored on a tree: pass --ckpt with one that was trained on photos.")
     images = held_out_images(sampler, dataset)
     benchmark = TreeBenchmark(dataset, images, options)
-    trials = list(benchmark.draw())
+    trials = list(benchmark.trials())
     ids = {trial.seed: f"{i:06}" for i, trial in enumerate(trials)}
     listing = [
         {"id": ids[seed], "concept": concept, "class": leaf, "context": context, "query": query}

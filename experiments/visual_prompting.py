@@ -38,8 +38,7 @@ class GridSiT(SiT):
             heads = config.width // config.head_dim
             self.blocks = nn.ModuleList(Block(config.width, heads, modulated=True) for _ in range(config.depth))
 
-    def inputs(self, latents: Tensor, t: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
-        x, time = self.embeddings(latents, t)
+    def add_condition(self, x: Tensor, time: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
         return torch.cat([x, condition], dim=1), time
 
 

@@ -97,6 +97,6 @@ def concept_prototypes(space: ConceptSpace, batches: Sets, held_out: Sets | None
         "names": list(map(batches.episodes.title, concepts)),
         "projectors": means,
         "thresholds": thresholds.clamp(max=usual),
-        "examples": torch.stack(list(map(example, concepts))),
+        "examples": torch.stack(shared_out(example, concepts)),
         "relation": relation,
     }

@@ -115,7 +115,7 @@ def test_tiny_draws_fashion_and_the_set_decides():
     assert kept[0] >= floor(0.863, 0.893, least_margin=0.04)  # over seeds 0 to 2; a share of 300 samples is ± 0.04
     assert kept[1] <= 0.43  # 0.337 to 0.377 over seeds 0 to 2; this is three deviations above their mean
 
-    real = photos.pictures([trial.query for trial in benchmark.draw()], 32)
+    real = photos.pictures([trial.query for trial in benchmark.trials()], 32)
     print(ours := looks(torch.cat(drawn)[: len(real)]), theirs := looks(real))
     assert ours[0] == pytest.approx(theirs[0], rel=0.1) and ours[2] == pytest.approx(theirs[2], rel=0.25)
     assert ours[1] < 2 * theirs[1]

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import (
     POSIX,
     losses,
@@ -353,11 +354,11 @@ def bursts_among(monkeypatch, points, labels):
     """The rows that the rule leaves out, if these are the photos' features. Every fifth is held out."""
     files = Files(Path(), [Entry(f"{n}.png", label) for n, label in enumerate(labels)])
     files.digests[:], rows = 1 + np.arange(len(files)), np.arange(len(files))
-    images = SimpleNamespace(classes=files.classes, features=lambda rows: points[rows])
+    images = SimpleNamespace(classes=files.classes, last_layer=lambda rows: F.normalize(points[rows], dim=1))
     monkeypatch.setattr(bursts, "Images", lambda *_: images)
-    frozen, cache = SimpleNamespace(last_layer=lambda x: x), SimpleNamespace(read=lambda files: files)
+    cache = SimpleNamespace(read=lambda files: files)
     seen = TrainedOn(files.digests[rows % 5 > 0])
-    kept = bursts.without_bursts(files.keeping(rows[::5]), files, seen, frozen, cache)
+    kept = bursts.without_bursts(files.keeping(rows[::5]), files, seen, None, cache)
     return np.setdiff1d(rows[::5], kept.rows()).tolist()
 
 

@@ -96,7 +96,7 @@ def test_every_option_of_the_papers_tables_reaches_the_episodes(tiny_run):
         sampler, dataset = open_model({"ckpt": tiny_run / "ckpt.pt"})
         return TreeBenchmark(dataset, held_out_images(sampler, dataset), Scoring(episodes=20, **options))
 
-    clean, noisy = list(trials(set_size=3).draw()), list(trials(set_size=3, noise=2).draw())
+    clean, noisy = list(trials(set_size=3).trials()), list(trials(set_size=3, noise=2).trials())
     changed = [
         sum(a != b for a, b in zip(x.context, y.context, strict=True)) for x, y in zip(clean, noisy, strict=True)
     ]
@@ -104,12 +104,14 @@ def test_every_option_of_the_papers_tables_reaches_the_episodes(tiny_run):
     assert [trial.query for trial in clean] == [trial.query for trial in noisy]
     other = write_photos(Path("sketches"), count=2, seed=2)
     elsewhere = trials(subtree="animal", context_data=other, query_data=other)
-    assert {trial.task[0] for trial in elsewhere.draw()} == {"animal", "animal/dog"}
+    assert {trial.task[0] for trial in elsewhere.trials()} == {"animal", "animal/dog"}
     assert elsewhere.context.files.root == elsewhere.queries.files.root == other
     usual, short = trials(), trials(episode_fraction=0.01)
-    assert len(list(usual.draw())) == 12 * 20 and len(list(short.draw())) == 12 * 2
+    assert len(list(usual.trials())) == 12 * 20 and len(list(short.trials())) == 12 * 2
     labels = usual.labels
-    shown = {(trial.task[0], labels[row][:6]) for trial in usual.draw(wrong_context=True) for row in trial.context}
+    shown = {
+        (trial.task[0], labels[row][:6]) for trial in usual.trials(wrong_context=True) for row in trial.wrong_context
+    }
     assert shown == {("animal", "vehicl"), ("animal/dog", "vehicl"), ("vehicle", "animal")}
 
 

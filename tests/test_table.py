@@ -468,8 +468,9 @@ def test_a_wrong_context_never_agrees_on_the_concept_even_through_another_attrib
     sets = dataset.episodes((images := held_out_images(sampler, dataset)).files)
     for title in "note", "red", "blue", "blue+note":
         concept = sets.table.named(title)
-        trials = list(AttributeBenchmark([concept], sets, images, Scoring()).draw(wrong_context=True))
-        assert len(trials) == 100 and all(sets.table.varying(trial.context) & set(concept) for trial in trials)
+        trials = list(AttributeBenchmark([concept], sets, images, Scoring()).trials(wrong_context=True))
+        assert len(trials) == 100 and all(sets.table.varying(trial.wrong_context) & set(concept) for trial in trials)
+        assert not any(sets.table.varying(trial.context) & set(concept) for trial in trials)
 
 
 def test_a_fine_tune_keeps_the_data_that_its_flags_leave_open(home, train):

@@ -116,6 +116,11 @@ class Attributes:
         counts = Counter(attribute for one in instantiations for attribute in one.varying)
         return frozenset(attribute for attribute, count in counts.items() if 2 * count >= len(instantiations))
 
+    def unambiguous(self, instantiations: list[Instantiation]) -> list[Instantiation]:
+        """Those whose examples differ in something that their concept leaves open, so that a set can show it."""
+        free = self.free(instantiations)
+        return [one for one in instantiations if not free or one.varying & free]
+
     @cached_property
     def concepts(self) -> dict[Concept, list[Instantiation]]:
         """All that can be shown and asked for. A combination counts only if no part of it follows from the rest."""

@@ -157,6 +157,8 @@ Task = tuple[str, str]  # a concept, and the class of the query
 
 
 def tasks(tree: Tree, top: str | None = None) -> list[Task]:
-    """Every class under `top`, with every concept from `top` down to it."""
+    """Every class under `top`, with every concept from `top` down to it. A `top` that is a class has its parent."""
+    if top and top in tree.classes:
+        return [(tree.parent[top], top)]
     concepts = [concept for concept in tree.children if top is None or top in tree.path(concept)]
     return [(concept, leaf) for concept in concepts for leaf in tree.leaves[concept]]

@@ -224,6 +224,9 @@ class Images:
         """CLS tokens (..., D)."""
         return self.frozen.standardised(self.cached(self.stores[0], rows)[..., 0, :].float())
 
+    def last_layer(self, rows: Any) -> Tensor:
+        return self.frozen.last_layer(self.features(rows))
+
     def latents(self, rows: Any) -> Tensor:
         if self.frozen.retrieves:
             return self.frozen.autoencoder.encode(self.features(rows))

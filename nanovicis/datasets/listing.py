@@ -79,6 +79,12 @@ class Files:
     def has_split(self) -> np.ndarray:
         return self.splits != SPLITS[None]
 
+    def item_digests(self) -> np.ndarray:
+        """For each row, the lowest digest among the photos of its item."""
+        rows, lowest = self.rows(), np.full(len(self), np.iinfo(np.int64).max)
+        np.minimum.at(lowest, self.items[rows], self.digests[rows])
+        return lowest[self.items]
+
     def only(self, classes: Classes) -> "Files":
         """A part of the files. Rows keep their numbers."""
         part = copy.copy(self)

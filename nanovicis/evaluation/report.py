@@ -33,10 +33,6 @@ def mean(values: Iterable[float]) -> float:
     return fmean(values) if values else math.nan
 
 
-def entropy(shares: Iterable[float]) -> float:
-    return sum(p * math.log(1 / p) for p in shares)
-
-
 def with_intervals(score: Callable[[Results], Scores], results: Results, draws: int = 100) -> Scores:
     """The scores, and under <name>_ci the half-width of a 95% interval, from a bootstrap over each task's episodes.
 

@@ -18,17 +18,8 @@ from nanovicis.distributed import print0
 from nanovicis.files import UserError, file_errors
 
 # Those in which Excel saves a table: Unicode, and Windows' code pages.
-ENCODINGS = [
-    "ascii",
-    "utf_8",
-    "utf_16",
-    *(f"cp{n}" for n in range(1250, 1259)),
-    "cp874",
-    "cp932",
-    "gbk",
-    "cp949",
-    "cp950",
-]
+CODE_PAGES = [874, 932, 949, 950, *range(1250, 1259)]
+ENCODINGS = ["ascii", "utf_8", "utf_16", "gbk", *(f"cp{number}" for number in CODE_PAGES)]
 END = "the end of the file"
 
 Rows = dict[int, list[str]]  # a line's number -> its cells

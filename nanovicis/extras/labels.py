@@ -19,7 +19,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -95,15 +94,11 @@ def k_means(points: Tensor, count: int, fewest: int = 1) -> Tensor:
 
 def clusters(images: Images) -> list[str]:
     """Each photo's, by the encoder's last layer, which knows kinds best. Copies of a file count once."""
-
-    def unit_features(rows: np.ndarray) -> Tensor:
-        return F.normalize(images.frozen.last_layer(images.features(rows)), dim=1)
-
     distinct = images.rows[np.unique(images.keys[images.rows], return_index=True)[1]]  # in an order as good as random
     count = min(MOST_KINDS, round(2 * len(distinct) ** 0.5))
-    centres = k_means(unit_features(distinct[: SAMPLE * count]), count, FEWEST_IF_NAMED)
+    centres = k_means(images.last_layer(distinct[: SAMPLE * count]), count, FEWEST_IF_NAMED)
     parts = np.array_split(images.rows, 1 + len(images.rows) // 10_000)
-    return [f"kind {n + 1}" for rows in parts for n in nearest(unit_features(rows), centres).tolist()]
+    return [f"kind {n + 1}" for rows in parts for n in nearest(images.last_layer(rows), centres).tolist()]
 
 
 def as_text(cell: str, guard: str) -> str:

@@ -108,13 +108,8 @@ class Answerer:
             return tell(self.find(self.gallery, torch.cat(list(latents)), prompts[0], [*pairs[0][0], pairs[0][1]]))
         for some in latents:
             for picture in to_pil(self.model.frozen.decode(some)):
-                tell(
-                    {
-                        "results": [
-                            {"url": f"data:image/png;base64,{base64.b64encode(encoded(picture, 'PNG')).decode()}"}
-                        ]
-                    }
-                )
+                png = base64.b64encode(encoded(picture, "PNG")).decode()
+                tell({"results": [{"url": f"data:image/png;base64,{png}"}]})
                 if self.is_slow:
                     save_picture(picture, free_name(self.out / "drawn.png", seed))
 
@@ -137,8 +132,7 @@ class Answerer:
             return images.tokens([[row]]), images.features([row]), self.gallery.thumbnails[row]
         frozen, picture = self.model.frozen, self.library.open(key)
         tokens = frozen.encode(frozen.encoder.read([picture]))
-        feature = frozen.standardised(tokens[:, 0])
-        context = tokens[:, None, 1:] if frozen.config.patch_tokens else feature[:, None, None]
+        context, feature = frozen.for_set_learner(tokens)[None], frozen.standardised(tokens[:, 0])
         return context, feature, torch.from_numpy(thumbnail(picture))
 
 

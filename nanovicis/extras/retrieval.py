@@ -37,10 +37,10 @@ class Gallery:
             yield from self.photos(self.varied(self.scores(torch.cat(chunks), prompts[0], [self.copies(inputs)])))
 
     def find(
-        self, latents: Tensor, prompt: Prompt, excluded: Excluded, right_tokens: Tensor | None = None
+        self, latents: Tensor, prompt: Prompt, excluded: Excluded, likeness_to: Tensor | None = None
     ) -> np.ndarray:
         """For a score, which takes each result alone: the row of each latent's best photo."""
-        return self.by_latent.rows[self.scores(latents, prompt, excluded, right_tokens).argmax(1).numpy()]
+        return self.by_latent.rows[self.scores(latents, prompt, excluded, likeness_to).argmax(1).numpy()]
 
     @cached_property
     def by_latent(self) -> Index:
@@ -48,7 +48,7 @@ class Gallery:
 
     @cached_property
     def by_feature(self) -> Index:
-        return Index(self.images, lambda rows: self.images.frozen.last_layer(self.images.features(rows)))
+        return Index(self.images, self.images.last_layer)
 
     def copies(self, pictures: Sequence[Picture]) -> list[int]:
         """The rows of the photos that are one of these, whatever their files are called."""
@@ -87,30 +87,25 @@ class Gallery:
                 shown.append(("nearest, with no model", [], query, self.photos(nearest)))
         return grid(shown, heading, frozen.config.image_size)
 
-    def scores(self, latents: Tensor, prompt: Prompt, excluded: Excluded, right_tokens: Tensor | None = None) -> Tensor:
+    def scores(self, latents: Tensor, prompt: Prompt, excluded: Excluded, likeness_to: Tensor | None = None) -> Tensor:
         """How well each photo suits each of a prompt's latents (B * samples, photos). Each query has `excluded` rows.
 
-        If the sets are a control's wrong ones, `right_tokens` are those that they replace.
+        `Sampler.with_gallery_images` has the formula. The likeness is to the prompt's sets, unless others are given.
         """
         samples = len(latents) // len(prompt.features)
         scores = self.by_latent.similarities(latents, [rows for rows in excluded for _ in range(samples)])
         if self.pull:
-            costs = self.pull_costs(prompt, prompt.tokens if right_tokens is None else right_tokens)
+            costs = self.pull_costs(prompt, prompt.tokens if likeness_to is None else likeness_to)
             scores -= costs.repeat_interleave(samples, dim=0)
         return scores
 
-    def pull_costs(self, prompt: Prompt, right_tokens: Tensor) -> Tensor:
-        """Departure: a cost (B, photos) for each photo's distance from each query, in the set's space.
-
-        The flow generates only features like those that it trained on, whereas Eq. 1 also places a new class. It tells
-        little of a query that is unlike the whole set, so the cost is scaled by that likeness. Distances are in units
-        of the gallery's spread.
-        """
+    def pull_costs(self, prompt: Prompt, sets: Tensor) -> Tensor:
+        """pull * likeness * distance (B, photos). Distances are in units of the gallery's spread."""
         coordinates = partial(self.space.coordinates_from_features, self.space.directions_from_tokens(prompt.tokens))
         photos = torch.cat([coordinates(self.images.features(rows)) for rows in self.by_latent.parts], dim=1)
         queries = coordinates(prompt.features).diagonal().T[:, None]  # (B, 1, K), each under its own set
         spread = photos.var(1, correction=0).sum(1, keepdim=True).sqrt().clamp(min=1e-9)
-        cosines = torch.cosine_similarity(right_tokens.flatten(1, 2).cpu(), prompt.features[:, None].cpu(), dim=2)
+        cosines = torch.cosine_similarity(sets.flatten(1, 2).cpu(), prompt.features[:, None].cpu(), dim=2)
         likeness = cosines.amax(1, keepdim=True).clamp(min=0)
         return self.pull * likeness * (photos - queries).norm(dim=2) / spread
 

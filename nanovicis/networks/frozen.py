@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nanovicis.checkpoint import Checkpoint
@@ -124,15 +125,18 @@ class Frozen:
         return self.standardised(torch.cat([self.encode(part)[:, 0] for part in pictures.split(BATCH)]))
 
     def last_layer(self, features: Tensor) -> Tensor:
-        """That part of features (B, D) which knows kinds best."""
-        return features[:, -self.encoder.width :]
+        """That part of features (B, D) which knows kinds best, at unit length."""
+        return F.normalize(features[:, -self.encoder.width :], dim=1)
 
     def context_tokens(self, contexts: Tensor) -> Tensor:
         """The set learner's input (B, N, T, D), from uint8 pictures (B, N, 3, H, W) unless they are cached tokens."""
         if contexts.is_floating_point():
             return contexts.to(self.device)
-        tokens = self.encode(contexts.flatten(0, 1)).unflatten(0, contexts.shape[:2])
-        return tokens[:, :, 1:] if self.config.patch_tokens else self.standardised(tokens[:, :, :1])
+        return self.for_set_learner(self.encode(contexts.flatten(0, 1))).unflatten(0, contexts.shape[:2])
+
+    def for_set_learner(self, tokens: Tensor) -> Tensor:
+        """Of all tokens (B, 1 + patches, D), those that it reads."""
+        return tokens[:, 1:] if self.config.patch_tokens else self.standardised(tokens[:, :1])
 
     def decode(self, latents: Tensor) -> Tensor:
         with self.compute.autocast(self.autoencoder.width):
