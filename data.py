@@ -1,12 +1,21 @@
-"""From a folder of images to training batches. This file tells it from the end:
+"""From a folder of images to training batches. The heart of the method comes first, and the bookkeeping last:
 
     1. An episode is a context set, some queries, and a target for each. The paper has two ways to draw one.
-    2. `Batches` stacks episodes, as what the frozen networks made of their images. `Images` has that in its cache.
+    2. `Batches` stacks episodes into tensors.
     3. `read` lists a folder as a `Dataset`: its files, their classes, and the concepts over those.
-    4. `for_training` and `for_scoring` split it.
+    4. `for_training` and `for_scoring` split it into images that train and images that are held out.
+
+A run calls them in the order 3, 4, and then at each step 2, which calls 1. They use four classes of nanovicis/datasets:
+
+    Files   a listing of image files. An image is a number in this script: its row in that listing. `classes` gives
+            the rows of each class. A part of a listing, such as `of_split("val")`, keeps the rows' numbers.
+    Tree    concepts over classes. "animal" has the `children` "cat" and "dog", which are its values; "dog" has "pug"
+            and "husky". The `leaves` of a node are the classes at or below it.
+    Cache   the folder that keeps what the frozen networks made of each image, so that they run on it only once.
+    Images  looks that up by rows: an image's `features` as a query, `latents` as a target, or `contexts` in a set.
+            Its `rows` are the images that are meant. `only` narrows those, and any other row can still be looked up.
 
 Labels choose which images meet in an episode. They go no further: a batch holds what frozen networks made of pixels.
-An image is a number here: its row in a `Files`, which is a listing of paths (nanovicis/datasets/listing.py).
 """
 
 import math
@@ -21,9 +30,15 @@ import torch
 from torch import Tensor
 
 from model import Batch
-from nanovicis.datasets.attributes import Attributes, Concept, Values, from_children, label_rows
+from nanovicis.datasets.attributes import Attributes, Concept, Values, label_rows
 from nanovicis.datasets.concept_tree import Tree, from_folders
-from nanovicis.datasets.duplicates import TrainedOn, distinct, refuse_overlapping_folders, without_near_duplicates
+from nanovicis.datasets.duplicates import (
+    TrainedOn,
+    distinct,
+    refuse_overlapping_folders,
+    undisputed,
+    without_near_duplicates,
+)
 from nanovicis.datasets.feature_cache import Cache, Images, Output
 from nanovicis.datasets.folders import list_classes
 from nanovicis.datasets.hierarchy import given_hierarchy, imagenet_tree
@@ -46,13 +61,13 @@ class Episode(NamedTuple):
     concept: Hashable
     context: list[int]
     queries: list[int]
-    targets: list[int]  # each has its query's instantiation of the concept, and is otherwise any image
+    targets: list[int]  # each has its query's value of the concept, and is otherwise any image
 
 
 class AttributeEpisodes:
     """Sec. 4.1. A set agrees on one to three attributes: all red means colour. A query and its target agree on them."""
 
-    RELATION = "agrees on"
+    RELATION = "agrees on"  # for messages: "a set that agrees on colour"
     SHARES = 0.4, 0.4, 0.2  # of the sets that agree on one, two and three attributes
     TRIES = 30  # a table may allow no perfect draw, and then the last one serves
 
@@ -60,7 +75,7 @@ class AttributeEpisodes:
         """No set agrees on just the attributes of `hold_out`. The `table` has sorted the pictures by their labels:
 
         concept                         a tuple of attributes, such as (colour,)
-        table.concepts[concept]         its values, which the paper calls instantiations: red, blue, and so on
+        table.concepts[concept]         its values: red, blue, and so on
         value.examples, value.queries   the pictures that have a value: for sets and targets, and for queries
         value.varying                   the attributes in which those examples differ, such as shape and size
         """
@@ -70,7 +85,7 @@ class AttributeEpisodes:
         if not self.concepts:
             raise UserError("No attribute has two values of two pictures each: add pictures.")
         lengths = [len(concept) for concept in self.concepts]
-        self.weights = [self.SHARES[length - 1] / lengths.count(length) for length in lengths]
+        self.weights = [self.SHARES[length - 1] / lengths.count(length) for length in lengths]  # of each concept
         self.set_values, self.query_values = {}, {}  # by concept: the values that a set may have, and a query
         for concept, values in table.concepts.items():
             self.set_values[concept] = table.unambiguous(values)  # if all gold things are rings, gold might mean shape
@@ -93,7 +108,7 @@ class AttributeEpisodes:
         return rows + rng.choices(rows, k=size - len(rows))  # a value with few pictures repeats some
 
     def pair(self, rng: random.Random, concept: Concept, context: Sequence[int]) -> tuple[int, int]:
-        """Every value is asked for equally often, however few pictures have it."""
+        """A query and a target with one value. Each value is drawn equally often, however few pictures have it."""
         for _ in range(self.TRIES):
             value = rng.choice(self.query_values[concept])
             query, target = value.queries.pick(rng), value.examples.pick(rng)
@@ -156,7 +171,7 @@ class TreeEpisodes:
     def pick(self, rng: random.Random, node: str, used: Sequence[int] = ()) -> int:
         """An image of any class below `node`, but none of those `used`."""
         rows = self.classes[rng.choice(self.tree.leaves[node])]
-        if rows[0] in used and set(rows.tolist()) <= set(used):
+        if all(row in used for row in rows):
             # A tiny class is used up, so an image must repeat. Still avoid the last, which is a target's own query.
             used = used[-1:] if len(set(rows.tolist())) > 1 else ()
         while (row := int(rows[rng.randrange(len(rows))])) in used:
@@ -177,7 +192,7 @@ class TreeEpisodes:
 
 
 def add_outliers(context: list[int], count: int, rows: np.ndarray, rng: random.Random) -> None:
-    """Tab. 3: put random ones of `rows` in the place of some of a set's images."""
+    """Tab. 3: replace `count` of a set's images, in place, by random ones of `rows`."""
     for place in rng.sample(range(len(context)), count):
         context[place] = int(rows[rng.randrange(len(rows))])
 
@@ -193,7 +208,7 @@ class Batches:
     devices, and a resumed run needs no random state.
     """
 
-    config: Config
+    config: Config  # all the settings, among them B `sets` of P `pairs`; nanovicis/presets.py explains each
     episodes: Any  # AttributeEpisodes or TreeEpisodes
     images: Images
 
@@ -206,15 +221,17 @@ class Batches:
         for index in np.array_split(np.arange(config.sets), WORLD_SIZE)[RANK]:
             rng = random.Random(f"{config.seed} {step} {index}")
             episode = self.episodes.draw(rng, size, config.pairs)
-            drawn.append((episode, rng.getrandbits(63)))
+            seed = rng.getrandbits(63)
             if size >= 4 and rng.random() < config.outliers:  # Departure: people's examples are imperfect too
                 add_outliers(episode.context, rng.randint(1, size // 3), self.images.rows, rng)
+            drawn.append((episode, seed))
         return drawn
 
     def __getitem__(self, step: int) -> Batch:
         config = self.config
         episodes, seeds = zip(*self.draw(step), strict=True)
-        context = self.images.contexts([episode.context for episode in episodes])  # tokens (B, N, T, D), or pixels
+        # The large presets' patch tokens would fill a disk, so their context is pixels, which `losses_of` encodes.
+        context = self.images.contexts([episode.context for episode in episodes])  # (B, N, T, D), or (B, N, 3, H, W)
         query = self.images.features([episode.queries for episode in episodes])  # (B, P, D)
         target = self.images.latents([episode.targets for episode in episodes])  # (B, P, C, H, W)
 
@@ -225,7 +242,7 @@ class Batches:
             noise[i].normal_(generator=generator)
             t[i].uniform_(generator=generator)
             keep[i] = torch.rand(config.pairs, generator=generator) >= CONDITION_DROPOUT
-            if config.feature_noise:  # Departure: a few photos are then harder to learn by heart
+            if config.feature_noise:  # Departure, on cached tokens: a few photos are then harder to learn by heart
                 spread = config.feature_noise * self.images.deviation
                 context[i] += spread * torch.randn(context[i].shape, generator=generator)
                 query[i] += spread * torch.randn(query[i].shape, generator=generator)
@@ -237,7 +254,7 @@ class Batches:
         return batch
 
     def wrong_contexts(self, step: int) -> Tensor | None:
-        """For each set of that batch, one of another concept; if there is another."""
+        """For each set of that step, a set of another concept. None if the data have only one concept."""
         contexts = []
         for episode, seed in self.draw(step):
             rng = random.Random(seed)
@@ -263,35 +280,39 @@ def micro_batches(batch: Batch, config: Config, device: torch.device) -> list[tu
 @dataclass(frozen=True)
 class Dataset:
     source: Source
-    files: Files  # all that the source lists; `files.classes` gives the rows of each class
-    train: Files  # those that train; before `for_training`, those that may: a train/ folder, or else all
-    held_out: Files  # those that validate and score; before it, those that may: a val/ folder, or else all
+    files: Files  # all that the source lists
+    # `read` fills these two with candidates: the source's train/ and val/, or all files in both if it has no split.
+    # `for_training` then parts them.
+    train: Files
+    held_out: Files
     concepts: Tree | Values  # a tree over the classes, or attributes with their values
-    seen: TrainedOn  # the photos that the model has learned from
+    seen: TrainedOn  # a record of the photos that the model has learned from, in this run and in any before it
 
     @property
     def is_toy(self) -> bool:
         return self.source.dataset == "toy"
 
     def episodes(self, files: Files, hold_out: str = "") -> Any:
-        """The sampler for its `train` or its `held_out`. No episode is about the concept `hold_out`."""
+        """What draws episodes from these `files`. --hold-out names a concept that none may be about."""
         if isinstance(self.concepts, Tree):
             tree = self.concepts.restrict([label for label, rows in files.classes.items() if len(rows) > 1])
             return TreeEpisodes(tree.without(hold_out), files.classes)
-        examples = self.train if self.is_toy else files  # the toy holds out only queries: too few for sets and targets
-        labels = label_rows(self.concepts, examples, files)
+        # The toy's held-out pictures are too few to make every set, so they serve as queries alone.
+        examples = self.train if self.is_toy else files
+        labels = label_rows(self.concepts, examples, files)  # (rows, attributes)
         return AttributeEpisodes(Attributes(self.concepts, labels, examples.rows(), files.rows()), hold_out)
 
 
 def read(source: Source, past: CheckpointData, split: str = "train") -> Dataset:
     """Each case lists files with their classes, and gives concepts for those of `split`. It opens no photo.
 
-    `past` is what a checkpoint says of the data, such as its concepts. A new run's is empty.
+    `past` is what a checkpoint knows of the data: the `concepts` that its model learned, and the photos that it has
+    `seen`. A new run's is empty.
     """
     root = source.data
     concepts: Tree | Values
     match source.dataset:
-        case "toy":
+        case "toy":  # its split is fixed: `list_toy` marks a tenth of the pictures as "val"
             files, concepts = list_toy(root, past.concepts), VALUES
         case "imagenet":  # a folder for each class; a hierarchy says that a pug is a dog, and a dog an animal
             files = Files(root, list_classes(root, nested=False))
@@ -303,11 +324,10 @@ def read(source: Source, past: CheckpointData, split: str = "train") -> Dataset:
             from nanovicis.extras.tables import read_table
 
             files, concepts = read_table(source, past.concepts)
-        case "photos":  # no labels: a step of train.py guesses some, and the run is then a table's
-            from nanovicis.extras.labels import list_photos
+        case "photos":  # no labels, and so no concepts: `prepare` in train.py will guess some
+            from nanovicis.extras.labels import read_photos
 
-            concepts = from_children(past.concepts)  # only an old checkpoint has some: it kept its own guesses
-            files = list_photos(root, is_new_run=split == "train" and not concepts)
+            files, concepts = read_photos(root, past.concepts, split)
         case _:
             raise UserError(f"There is no --dataset {source.dataset}: choose one of those that --help names.")
     return Dataset(source, files, files.of_split("train"), files.of_split("val"), concepts, past.seen)
@@ -316,56 +336,61 @@ def read(source: Source, past: CheckpointData, split: str = "train") -> Dataset:
 def choose_tree(
     files: Files, source: Source, past: CheckpointData, own_tree: Callable[[Collection[str]], Tree]
 ) -> Tree:
-    """The tree of --hierarchy; or else the model's, if it has some of these classes; or else their own."""
-    known, classes = Tree(past.concepts), set(files.classes) - {""}  # a photo beside the class folders has none
+    """The tree of --hierarchy; or else the checkpoint's, if it fits; or else the classes' `own_tree`."""
+    known, classes = Tree(past.concepts), set(files.classes) - {""}  # "" is for photos beside the class folders
     if source.hierarchy:
-        return given_hierarchy(source.hierarchy, classes, known, resumes=bool(past.photos))
-    if past.photos or classes.intersection(known.classes):  # a resumed run always keeps its tree
+        return given_hierarchy(source.hierarchy, classes, known, past.is_resumed)
+    if past.is_resumed or classes.intersection(known.classes):
         return known
     if source.is_folder and not source.as_tree:
         from nanovicis.extras.hierarchies import refuse_splits
 
-        refuse_splits(files)  # set1/cat beside set2/cat may be two splits, and no concepts
+        refuse_splits(files)  # set1/cat beside set2/cat may be two splits; --as-tree says that they are concepts
     return own_tree(classes).restrict(classes)
 
 
-# 4. The split. It goes by `files.digests`, which are hashes of the photos' bytes, so a renaming changes nothing.
+# 4. The split. It goes by each photo's digest, a hash of its file's bytes, so renaming a file changes nothing.
 
 
 def for_training(dataset: Dataset, past: CheckpointData, cache: Cache, outputs: list[Output], hold_out: str) -> Dataset:
-    """Read each photo once, for its digest and for the frozen networks' `outputs`. Then choose those that train.
+    """Read each photo once, for its digest and to cache the frozen networks' `outputs`. Then choose those that train.
 
-    Held out is what the model will not have seen after this run, nor after any that it was fine-tuned from.
+    Held out is every candidate that the model will not have seen after this run.
     """
-    is_tree = isinstance(dataset.concepts, Tree)
     files = dataset.files
     if dataset.source.dataset == "imagenet" and isinstance(tree := dataset.concepts, Tree):
-        leave_out_others(files, tree)  # before the cache: the paper's tree lacks a third of the classes
+        leave_out_others(files, tree)  # the paper's tree lacks a third of the classes, which need no caching
         files = files.of_classes(tree.classes)
     readable = cache.read(files, outputs)
-    unique = distinct(readable, is_tree)  # copies of a file count once
-    if past.photos is not None:  # a resumed run trains on the photos that it began with
+    unique = without_copies(readable, dataset)
+    if past.is_resumed:  # it trains on the very photos that it began with
         dataset = replace(dataset, train=resumed_files(readable.of_split("train"), past, dataset.source))
     else:
-        refuse_overlapping_folders(unique)
-        train = all_but_a_fifth(unique.of_split("train"), dataset.seen, by_class=is_tree)
-        dataset = trainable(replace(dataset, train=train), hold_out)  # the split may have left a class too small
+        refuse_overlapping_folders(unique)  # albums that share many photos are no classes
+        train = all_but_a_fifth(unique.of_split("train"), dataset)
+        dataset = trainable(replace(dataset, train=train), hold_out)  # dropping copies may have left a class too small
         if isinstance(dataset.concepts, Tree):
             leave_out_others(train, dataset.concepts)
     seen = dataset.seen.adding(dataset.train, hold_out)
     return replace(dataset, files=readable, held_out=seen.unseen(unique.of_split("val")), seen=seen)
 
 
-def all_but_a_fifth(files: Files, seen: TrainedOn, by_class: bool) -> Files:
-    """The files that train. Each class, or a whole table, holds out the fifth with the lowest digests.
+def without_copies(files: Files, dataset: Dataset) -> Files:
+    """Files with the same bytes count once. Two folders may share a photo, but a table that calls one copy red and
+    another blue is in error, and loses both."""
+    return distinct(files) if isinstance(dataset.concepts, Tree) else undisputed(distinct(files))
 
-    That is as good as random. A source's own train/ is kept whole, as is what the start of a fine-tune has `seen`.
+
+def all_but_a_fifth(files: Files, dataset: Dataset) -> Files:
+    """The files that train. Each class of a tree, or a table as a whole, holds out the fifth with the lowest digests.
+
+    A source with its own split holds out no more. Nor can a fine-tune hold out what its model has already seen.
     """
-    digests = files.item_digests()  # photos that a table says are of one item share one, and so stay together
-    seen_digests = digests[np.isin(files.digests, seen.digests)]
-    may_hold_out = ~files.has_split & ~np.isin(digests, seen_digests)
+    may_hold_out = ~files.has_split & ~dataset.seen.covers(files)  # for each row
+    digests = files.item_digests()  # if a table has several photos of one product, they get one, and so stay together
+    groups = files.classes.values() if isinstance(dataset.concepts, Tree) else [files.rows()]
     held_out: list[int] = []
-    for rows in files.classes.values() if by_class else [files.rows()]:
+    for rows in groups:
         count = min(round(len(rows) / 5), max(0, len(rows) - FEWEST))
         candidates = rows[may_hold_out[rows]]
         held_out += np.sort(digests[candidates])[:count].tolist()
@@ -373,7 +398,7 @@ def all_but_a_fifth(files: Files, seen: TrainedOn, by_class: bool) -> Files:
 
 
 def trainable(dataset: Dataset, hold_out: str) -> Dataset:
-    """With only the classes that can make episodes. It refuses a hopeless run."""
+    """The dataset without the classes that are too small for episodes. If too little is left, it raises an error."""
     train, concepts = dataset.train, dataset.concepts
     if not train.classes:
         raise UserError(f"{train.root} has no training images: give it a train folder, or pass --dataset photos.")
@@ -402,11 +427,11 @@ def leave_out_others(files: Files, tree: Tree) -> None:
 
 def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
     """The held-out images. None is a photo that the model has learned from, or a near-duplicate of one."""
-    if dataset.is_toy:  # its pictures are meant to differ by little, and sets are made of those that trained
+    if dataset.is_toy:  # its pictures are meant to be nearly alike, so none is dropped
         images = Images(dataset.files, frozen, cache)
-        if len(images.rows) < len(dataset.files):
+        if len(images.rows) < len(dataset.files):  # `Images` leaves out the files that it cannot read
             raise UserError("The toy's score needs every picture: draw them again with toy/make_shapes.py.")
-        return images.only(dataset.held_out)  # this narrows its `rows`, and the others can still be looked up
+        return images.only(dataset.held_out)  # the queries; its sets are of training pictures, see `Dataset.episodes`
     files, seen = dataset.held_out, dataset.seen
     is_val_folder = files.has_split.any()
     if seen.incomplete and not is_val_folder:  # the authors' model has no record of its photos, so train/ is unsafe
@@ -416,9 +441,9 @@ def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
     # Get the digests. All of a val/ will be scored, so it is encoded in that same reading. Any other folder is mostly
     # training photos, so `Images` encodes what is left of it at the end.
     files = cache.read(files, cache.outputs(frozen, latents=False) if is_val_folder else [])
-    files = distinct(files, isinstance(dataset.concepts, Tree))
+    files = without_copies(files, dataset)
     refuse_overlapping_folders(files)
-    files = without_near_duplicates(seen.unseen(files), seen)
+    files = without_near_duplicates(seen.unseen(files), seen)  # such as a resized copy of a training photo
     if not files.classes:
         raise UserError(
             f"{files.root} has no held-out photo that is new to the model: give --data other photos with true labels, "
@@ -428,5 +453,6 @@ def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
         from nanovicis.extras.bursts import without_bursts
 
         # A camera's burst is many photos of one moment. One is no fair test of a model that has learned another.
+        # ImageNet's val/ is scored whole, as in the paper.
         files = without_bursts(files, dataset.files, seen, frozen, cache)
     return Images(files, frozen, cache)

@@ -3,11 +3,13 @@
 python eval.py --ckpt runs/toy/ckpt.pt
 python eval.py --predictions results.csv --hierarchy tree.json
 
-    1. A benchmark makes trials of held-out images: a task, a context and a query.
+    1. A benchmark makes trials: a context that shows a concept, and a query that the model has never seen.
     2. For each trial the model draws, and a judge, which is a classifier, labels the result (`drawn`).
     3. The metrics are plain functions of those labels (`photo_scores`, `episode_scores`).
 
-`run_trials` does step 2 for the model, and then for each control. Start reading at `evaluate`.
+`run_trials` does step 2 for the model, and then for each control. Each score comes with a 95% interval, from a
+bootstrap over the trials. A sentence under the table, the `verdict`, says whether the model beats its controls by more
+than those intervals, or that the held-out classes are too small to tell. Start reading at `evaluate`.
 """
 
 import math
@@ -87,7 +89,7 @@ class Scoring(Inference, Source):
 
 
 def entropy(shares: Iterable[float]) -> float:
-    """In nats. Shares that sum to less than 1 are taken as they are, as in the authors' code."""
+    """In nats. It sums over the shares that it is given, and does not scale them to a total of 1."""
     return sum(p * math.log(1 / p) for p in shares)
 
 
@@ -107,25 +109,28 @@ def episode_scores(concept: Concept, query: np.ndarray, samples: np.ndarray) -> 
 def photo_scores(tree: Tree, results: Results) -> Scores:
     """Sec. 4.2.2. `results` has the judged classes for each task, which is a concept and the class of the query.
 
-    A result is right if it lies under the same child of the concept as the query: under "animal", any dog for a pug.
-    Diversity asks whether a broad set frees what a narrow one fixes. Under "animal" a pug should give many breeds, and
-    under "dog" only pugs: it is the first entropy over the second plus one. A copy of the query scores 0.
+    A result is right if it has the query's value of the concept: under "animal", any dog is right for a pug.
+
+    Diversity (Eq. 4) asks whether a broad set frees what a narrow one fixes. Under "animal" a pug should give many
+    breeds, and under "dog" only pugs. So it is the breeds' entropy under "animal" / (that under "dog" + 1),
+    where the 1 keeps it finite. Higher is better: a copy of the query scores 0, and the paper's model 0.81.
     """
 
     def shares(task: Task, value: str) -> list[float]:
-        """Each class under `value`, as a share of all the task's results, right or wrong."""
+        """The share of the task's results that each class under `value` has. Other results add no entropy."""
         counts = Counter(results[task])
         return [n / len(results[task]) for leaf, n in counts.items() if value in tree.path(leaf)]
 
     accuracies = defaultdict(list)
     broad, narrow = [], []
-    for concept, query_class in results:
-        value = tree.instantiation(concept, query_class)
+    for concept, query_class in results:  # such as "animal" and "pug"
+        value = tree.instantiation(concept, query_class)  # "dog"
         right = shares((concept, query_class), value)
         accuracies[concept].append(100 * sum(right))
-        if (value, query_class) in results:  # the same class of query under the next, narrower concept
+        narrower_task = value, query_class  # "dog" is also a concept, of breeds
+        if narrower_task in results:
             broad.append(entropy(right))  # Eq. 5
-            narrow.append(entropy(shares((value, query_class), value)))
+            narrow.append(entropy(shares(narrower_task, value)))
     return {
         "per_concept": mean(map(mean, accuracies.values())),
         "per_instantiation": mean(a for values in accuracies.values() for a in values),
@@ -155,9 +160,10 @@ class AttributeBenchmark:
         self.sets = sets
         self.table = sets.table
         self.scoring = scoring
-        self.images = self.context = self.queries = images
+        self.images = self.context = self.queries = images  # in a `TreeBenchmark` these three may differ
         self.labels = self.table.labels  # the true ones, of each row
-        self.class_size = len(images.rows) / max(map(len, self.table.values.values()))  # images that share a value
+        self.class_count = max(map(len, self.table.values.values()))  # the values of the attribute that has most
+        self.class_size = len(images.rows) / self.class_count  # the queries in a usual class
         self.samples = scoring.results_each(scoring.queries, config.eval_episodes)
         trial_size = self.samples * math.prod(config.latent_shape)
         self.chunk = int(np.clip(16_000 // trial_size, 1, 10))  # trials at once: fewer if they take much memory
@@ -178,12 +184,13 @@ class AttributeBenchmark:
             yield Trial(concept, context, query, rng.getrandbits(63), wrong)
 
     def other_context(self, rng: random.Random, concept: Concept) -> list[int]:
-        """A set that agrees on other attributes, as many as `concept` has if it can, and not on that. Or none."""
+        """A set of a concept with other attributes than this one, and if possible as many. Empty if there is none."""
         others = [c for c in self.table.concepts if len(c) <= len(concept) and not set(c) & set(concept)]
-        others = [c for c in others if len(c) == len(others[-1])]  # the longest come last
+        longest = max(map(len, others), default=0)
+        others = [c for c in others if len(c) == longest]
         for _ in range(self.sets.TRIES if others else 0):
             context = self.sets.context(rng, rng.choice(others), self.scoring.set_size)
-            if self.table.varying(context) & set(concept):
+            if self.table.varying(context) & set(concept):  # else it happens to agree on `concept` too
                 return context
         return []
 
@@ -209,7 +216,7 @@ class TreeBenchmark:
         self.tree = tree = dataset.concepts if of_hold_out else dataset.concepts.without(config.hold_out)
         self.images = images.only(images.files.of_classes(tree.classes))
         self.labels = images.files.labels()  # the true class of each row
-        self.class_size = len(self.images.rows) / len(self.images.classes)
+        self.class_count = len(self.images.classes)
         self.chunk = 256 if images.frozen.retrieves else 16  # trials at once
 
         # Sets and queries are of those images, unless a flag names another folder, such as one of sketches (Tab. 1).
@@ -221,6 +228,7 @@ class TreeBenchmark:
         self.concepts = [concept for concept in tree.children if len(self.sets.tree.children.get(concept, ())) > 1]
 
         self.tasks = self.tasks_below(config.hold_out if of_hold_out else scoring.subtree)
+        self.class_size = statistics.median(len(self.queries.classes[leaf]) for _, leaf in self.tasks)
         self.episodes = scoring.results_each(len(self.tasks), config.eval_episodes)
         self.title = f"{len(self.queries.rows)} held-out photos, {len({concept for concept, _ in self.tasks})} concepts"
         self.title += f", {len(self.tasks)} tasks x {self.episodes} episodes"
@@ -269,7 +277,7 @@ class TreeBenchmark:
 
 def other_folder(dataset: Dataset, tree: Tree, images: Images, folder: Path) -> Images:
     """Its photos, read as the model's own `dataset` is, and encoded as its `images` are."""
-    source = replace(dataset.source, data=folder, as_tree=True)
+    source = replace(dataset.source, data=folder, as_tree=True)  # take its subfolders as they are
     past = CheckpointData(dataset.seen, tree.children)
     return for_scoring(on_rank0(lambda: read(source, past, "val")), images.frozen, images.cache)
 
@@ -308,8 +316,8 @@ def run_trials(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, is_t
             results[name] = collect(benchmark, trials, labeller, name)
 
     run("model", trials, model(benchmark.samples))
-    if is_toy and isinstance(benchmark, AttributeBenchmark):
-        if judge and len(trials[0].task) == 1:  # sets that agree on one attribute
+    if is_toy and isinstance(benchmark, AttributeBenchmark):  # two harder tests of the model
+        if judge and len(trials[0].task) == 1:  # once is enough, on the sets that agree on one attribute
             run("query off the grid", trials, partial(drawn, sampler, benchmark, judge, few, is_moved=True))
         if benchmark.scoring.set_size == 5 and not benchmark.scoring.noise:
             run("one of five wrong", list(benchmark.trials(outliers=1)), model(few))
@@ -324,7 +332,7 @@ def run_trials(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, is_t
 
 
 def collect(benchmark: Benchmark, trials: list[Trial], labeller: Labeller, title: str) -> Results:
-    """Each task's outcomes. The ranks share out the chunks."""
+    """Each task's outcomes: for attributes a trial's scores, and for a tree its class. The ranks share the chunks."""
     results: Results = defaultdict(list)
     for trial, labels in zip(trials, map_chunks(labeller, trials, benchmark.chunk, title), strict=True):
         results[trial.task].append(benchmark.outcome(trial, np.asarray(labels)))
@@ -334,9 +342,9 @@ def collect(benchmark: Benchmark, trials: list[Trial], labeller: Labeller, title
 def drawn(
     sampler: Sampler, benchmark: Benchmark, judge: Judge, samples: int, chunk: list[Trial], is_moved: bool = False
 ) -> np.ndarray:
-    """The model draws, and the judge labels its pictures."""
+    """The model draws, and the judge labels its pictures: (trials, samples), or (trials, samples, attributes)."""
     prompt = prompt_of(benchmark, chunk)
-    if is_moved:  # the toy's objects sit in a grid of cells; a query moved by a pixel or two shows if that matters
+    if is_moved:  # the toy's objects sit in a grid of cells; shift each query by a pixel or two, and encode it anew
         queries = moved_pictures([trial.query for trial in chunk], chunk[0].seed)
         prompt = Prompt(prompt.tokens, sampler.frozen.features(queries))
     labels = judge.label(sampler.draw(prompt, samples, benchmark.scoring.guidance, chunk[0].seed))
@@ -349,25 +357,29 @@ def prompt_of(benchmark: Benchmark, chunk: list[Trial]) -> Prompt:
 
 
 def retrieved(sampler: Sampler, benchmark: Benchmark, samples: int, chunk: list[Trial]) -> np.ndarray:
-    """Departure: in the place of `drawn`, a held-out photo is found for each latent, as `with_gallery_images` in
-    sample.py explains. Its `likeness` is always to the right set, so that a wrong one changes the directions alone."""
+    """Departure: in the place of `drawn`, each latent finds a held-out photo, and the result is that photo's label.
+
+    `Sampler.with_gallery_images` has the rule for finding it.
+    """
     prompt = prompt_of(benchmark, chunk)
     latents = torch.cat(list(sampler.latents([prompt], samples, benchmark.scoring.guidance, chunk[0].seed)))
+    # These serve only for that rule's `likeness`, one number that says nothing of the concept. With a wrong set it
+    # would be lower, and the control would lose by its weaker pull, and not only by its wrong directions.
     right_sets = benchmark.context.tokens([trial.context for trial in chunk])
     gallery: Any = sampler.decoder
-    rows = gallery.find(latents, prompt, excluded(benchmark, chunk), likeness_to=right_sets)
+    rows = gallery.find(latents, prompt, excluded(benchmark, chunk), right_sets)
     return benchmark.labels[rows.reshape(len(chunk), samples)]
 
 
 def excluded(benchmark: Benchmark, chunk: list[Trial]) -> list[list[int]]:
-    """For each trial, what a search may not find: its query. Its set stays, lest a small class have no photo left."""
+    """For each trial, the rows that a search may not return: the query itself, if it is among the photos searched."""
     return [[trial.query] if benchmark.queries is benchmark.images else [] for trial in chunk]
 
 
 def nearest_neighbours(benchmark: Benchmark) -> Labeller:
-    """A control with no model: one of the query's 20 nearest photos by raw feature; of fewer, if classes are small."""
+    """A control with no model: one of the photos nearest to the query by feature, of 20, or of half a small class."""
     index = Index(benchmark.images, benchmark.images.features)
-    count = min(20, max(1, int(benchmark.class_size / 2)))
+    count = min(20, max(1, len(benchmark.images.rows) // benchmark.class_count // 2))
 
     def labeller(chunk: list[Trial]) -> Iterator[np.ndarray]:
         features = benchmark.queries.features([trial.query for trial in chunk])
@@ -379,7 +391,7 @@ def nearest_neighbours(benchmark: Benchmark) -> Labeller:
 
 
 def copied_query(benchmark: Benchmark, judge: Judge | None, trials: list[Trial]) -> Labeller:
-    """A control whose result is the query. Judged at the size of samples, it is the best that those could score."""
+    """A control whose result is the query, shrunk to the size of a sample. It shows how often the judge is right."""
     labels: dict[int, Any] = {trial.query: benchmark.truth(trial) for trial in trials}
     if judge:
         queries, size = benchmark.queries, benchmark.images.frozen.config.image_size
@@ -416,9 +428,7 @@ def score_tree(sampler: Sampler, dataset: Dataset, images: Images, judge: Judge 
     benchmark = TreeBenchmark(dataset, images, scoring)
     results = run_trials(sampler, benchmark, judge)
     score = partial(photo_scores, benchmark.tree)
-    class_size = statistics.median(len(benchmark.queries.classes[leaf]) for _, leaf in benchmark.tasks)
-    # The verdict says whether the model leads each control by more than their intervals. Tiny classes get none.
-    report = Report(benchmark.title, notes=[verdict(score, results, class_size)])
+    report = Report(benchmark.title, notes=[verdict(score, results, benchmark.class_size)])
     name = type(sampler.model).__name__ + ("" if judge else ", retrieval")
     report.rows |= tree_rows(name, benchmark.tree, score, results.pop("model"))
     report.rows |= {control: with_intervals(score, outcomes) for control, outcomes in results.items()}
@@ -443,6 +453,7 @@ def score_attributes(
         raise UserError("The model is scored on attributes: leave out the flags that serve a tree of photos.")
     hold_out = sampler.config.hold_out
     sets = dataset.episodes(images.files, hold_out)
+    # The rows have the paper's names: "two concepts" is for the sets that agree on two attributes.
     groups = {name: [concept for concept in sets.concepts if len(concept) == size] for size, name in SHARED.items()}
     if (unseen := sets.table.named(hold_out)) in sets.table.concepts:
         groups[f"{hold_out_title(dataset, hold_out)}: {sets.table.title(unseen)}"] = [unseen]
@@ -460,7 +471,7 @@ def score_attributes(
 
 
 def hold_out_title(dataset: Dataset, hold_out: str) -> str:
-    """A fine-tune's --init may have trained on the concept."""
+    """A concept is truly held out only if the model that this one was fine-tuned from, if any, held it out too."""
     return "held out" if dataset.seen.hold_out == hold_out else "not in this fine-tune"
 
 

@@ -2,15 +2,23 @@
 
     context --encoder--> tokens --SetLearner--> directions --+
                                                              +-- project (Eq. 1-2) --> condition
-    query ----encoder--> CLS token --query map---------------+                            |
+    query ----encoder--> feature --query map-----------------+                            |
                                                      noise --SiT, a flow (Eq. 3)--> target's latent
+
+A concept is a way in which images differ, such as colour or breed. A value of it, which the paper calls an
+instantiation, is red or pug. The set, or context, shows a concept in one of two ways, and a model is trained on one:
+its images agree (all are red, so it means colour), or they vary (a pug, a husky and a poodle mean breed).
 
 The target is a random image that shares only the query's value of the concept. The generator sees the query through
 just K numbers, so the loss falls only if the directions pick out what the two share, and only the set tells them that.
-The encoder and the autoencoder that makes the latents are frozen; in the paper, one flow loss trains all the rest.
+In the paper, that one flow loss trains the set learner, the query map and the generator. Two other networks are frozen:
 
-Start reading at `VICIS.forward`, at the end. In all the scripts you can skip what is marked "Departure": it is off in
-the paper's preset, `L`, and helps the small presets to learn on a laptop.
+    encoder      a ViT. It turns an image into a CLS token, which we call its feature, and a token for each patch.
+                 The set learner reads the patch tokens; in the smallest presets, just the feature.
+    autoencoder  It turns an image into a latent, and a generated latent back into an image.
+
+Start reading at `VICIS.forward`, at the end. Code that is marked "Departure" is off in the paper's preset, `L`. It
+helps the small presets to learn on a laptop.
 
 Shapes: B sets (or pictures), N context images, P query-target pairs a set, K directions, T tokens, D the width of the
 layer at hand, and C, H, W the channels and sides of an image.
@@ -160,7 +168,7 @@ class SetLearner(nn.Module):
 
     def forward(self, context: Tensor) -> Tensor:
         tokens = self.embed(context.flatten(1, 2))  # nothing marks an image's index, so order cannot matter
-        if self.centre:  # Departure: what most of a set agrees on is then near zero, whatever its value
+        if self.centre:  # Departure, with one token an image: what a set agrees on becomes zero, be it red or blue
             tokens = (tokens - tokens.median(dim=1, keepdim=True).values).abs()
         x = self.blocks(torch.cat([self.slots.expand(len(tokens), -1, -1), tokens], dim=1))
         return self.out(x[:, : len(self.slots)])
@@ -218,7 +226,7 @@ class SiT(nn.Module):
         self.out = zero_linear(width, numbers)
 
     def add_condition(self, x: Tensor, time: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
-        """It joins the time embedding. The paper's baseline (experiments/visual_prompting.py) appends tokens to x."""
+        """Add it to the time embedding. experiments/visual_prompting.py overrides this, to append tokens to x."""
         return x, time + self.condition(condition)
 
     def forward(self, latents: Tensor, t: Tensor, condition: Tensor) -> Tensor:
@@ -229,11 +237,13 @@ class SiT(nn.Module):
         for block in self.blocks:
             x = block(x, c)
         shift, scale = self.modulation(c).chunk(2, dim=-1)
-        x = x[:, : self.side**2]  # less any that the baseline has appended
+        x = x[:, : self.side**2]  # the latent's own tokens; only Visual Prompting has others
         x = self.out(F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift)
         output = F.pixel_shuffle(x.mT.unflatten(2, (self.side, self.side)), self.patch).float()
         if self.predict_target:  # Departure (Li and He, 2025): a narrow network need not carry the noise through
-            return (output - latents) / (1 - t[:, None, None, None]).clamp(min=1 - CLAMP_TIME)  # bounded near the data
+            # The velocity is the way to the target over the time that is left. Near t = 1 that would blow errors up, so
+            # the divisor stops at CLAMP_TIME. After it the output is no clean target, and sampling never uses it.
+            return (output - latents) / (1 - t[:, None, None, None]).clamp(min=1 - CLAMP_TIME)
         return output
 
 
@@ -268,7 +278,7 @@ def guided(velocity: Velocity, conditions: list[Tensor], scale: float) -> Field:
 def velocities(velocity: Velocity, conditions: list[Tensor], x: Tensor, t: float) -> tuple[Tensor, Tensor]:
     """Without the condition (B, D) and with it, in one pass.
 
-    Departure: the paper has one condition in the list. What several add is summed (Liu et al., 2022).
+    Departure: the paper has one condition. With two, as of a colour and a shape, their effects add (Liu et al., 2022).
     """
     batch = [torch.zeros_like(conditions[0]), *conditions]
     times = torch.full((len(batch) * len(x),), t, device=x.device)
@@ -280,7 +290,7 @@ def contrastive_loss(queries: Tensor, targets: Tensor, count: int, weight: float
     """Departure: each projected query (B, P, D) must lie nearer to its own projected target than to the other pairs'.
 
     The flow loss gives little signal for attributes that cover few pixels, such as a small thing's colour.
-    Distances are per direction, of which a set has `count`. Pairs of one value tie, so the loss stays above zero.
+    `count` is the number of directions. Two pairs may have the same value, so the loss never reaches zero.
     """
     distances = (queries[:, :, None] - targets[:, None]).square().sum(-1) / count  # (B, P, P)
     return -weight * F.log_softmax(-distances, dim=-1).diagonal(dim1=1, dim2=2).mean()  # a cross-entropy

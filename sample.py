@@ -50,9 +50,8 @@ class Inference(Hardware):
     flow_steps: int | None = setting(None, "steps of the solver; fewer are faster; by default the preset's", least=1)
     two_step: bool | None = setting(None, "Adams-Bashforth's solver, which needs fewer steps; by default the preset's")
     pull: float | None = setting(None, "for retrieval: higher keeps nearer the query; by default the preset's", least=0)
-    commonality: bool | None = setting(
-        None, "a switch that only the authors' published model has: see docs/released.md"
-    )
+    # Our set learner reads every set as it was trained to. That of the authors' published model also takes this switch.
+    commonality: bool | None = setting(None, "for the authors' model: read what a set shares, not how it varies")
 
 
 OVERRIDES = "flow_steps", "two_step", "pull", "commonality"
@@ -80,11 +79,11 @@ class Sampler:
     model: Any  # a VICIS, or an experiment's model
     frozen: Frozen
     cache: Cache
-    concept_prototypes: Prototypes = field(default_factory=dict)  # of a finished run; a set is named by them
+    concept_prototypes: Prototypes = field(default_factory=dict)  # each training concept's mean directions
 
     def __post_init__(self) -> None:
         self.config = self.frozen.config
-        self.decoder: Decoder = Drawing(self.frozen)
+        self.decoder: Decoder = Drawing(self.frozen)  # `frozen.decode`, and then PIL images
 
     # The whole of sampling. Each step that runs the model puts it in eval mode, since training may share it.
 
@@ -110,7 +109,10 @@ class Sampler:
         seed: int = 0,
         on_step: Callable[[], object] | None = None,
     ) -> Iterator[Tensor]:
-        """B * samples latents that keep the values of all the prompts. They come in chunks, each as it is done."""
+        """`samples` latents for each of a prompt's B queries. They come in chunks, each as soon as it is done.
+
+        The paper has one prompt. Given two, as for colour and for shape, each latent keeps the values of both.
+        """
         conditions = [self.conditions(prompt, samples) for prompt in prompts]
         noise = self.noise(len(conditions[0]), seed)
         for start in range(0, len(noise), self.chunk):
@@ -119,7 +121,7 @@ class Sampler:
 
     @torch.no_grad()
     def conditions(self, prompt: Prompt, samples: int) -> Tensor:
-        """2. The set gives the directions, and Eq. 1-2 each query's condition, once a sample (B * samples, D)."""
+        """2. The set gives the directions, and Eq. 1-2 a query's condition, for each sample (B * samples, D)."""
         with self.frozen.compute.autocast(self.config.width):
             conditions = self.model.eval().instantiate(prompt.tokens, prompt.features.to(self.frozen.device)[:, None])
         return conditions[:, 0].repeat_interleave(samples, dim=0)
@@ -138,8 +140,8 @@ class Sampler:
     ) -> Tensor:
         """3. The generator carries noise to latents, of which the decoder then makes pictures.
 
-        The field is model.py's `guided`. A departure wraps it, and leaves Euler's loop alone: --two-step, for one,
-        extrapolates from the last two velocities.
+        For the paper's settings, `make_field` is model.py's `guided(generator, conditions, guidance)`. A departure
+        wraps that, and leaves Euler's loop alone: --two-step, for one, extrapolates from the last two velocities.
         """
         config = self.config
         guidance = config.guidance if guidance is None else guidance
@@ -166,7 +168,7 @@ class Sampler:
         return self.coordinates_from_features(directions, self.features(pictures_in(pictures)))[0].numpy()
 
     def concept(self, context: Context | Prompt) -> Naming | None:
-        """The training concepts, by how near the context is to each; if the checkpoint has recorded them."""
+        """The training concepts, sorted by how near the context is to each. None if the run has not finished."""
         if not self.concept_prototypes:
             return None
         tokens = context.tokens if isinstance(context, Prompt) else self.tokens(context)
@@ -198,9 +200,12 @@ class Sampler:
     # Pictures in and out.
 
     def tokens(self, context: Context) -> Tensor:
-        return self.frozen.context_tokens(self.frozen.encoder.read(examples(context))[None])
+        """What the set learner reads of a set (1, N, T, D)."""
+        pixels = self.frozen.encoder.read(examples(context))  # opened, and cropped to its size (N, 3, H, W)
+        return self.frozen.context_tokens(pixels[None])
 
     def features(self, pictures: Sequence[Picture]) -> Tensor:
+        """Each picture's CLS token (pictures, D)."""
         parts = (pictures[start : start + BATCH] for start in range(0, len(pictures), BATCH))
         return torch.cat([self.frozen.features(self.frozen.encoder.read(part)) for part in parts])
 
@@ -246,15 +251,15 @@ class Sampler:
         return self.with_gallery_images(self.folder(folder)) if folder else self
 
     def with_gallery_images(self, images: Images) -> "Sampler":
-        """Departure: preset `retrieval` has no decoder, so these photos stand in for one. Any other stays as it is.
+        """Departure: preset `retrieval` cannot decode a latent, so it shows the one of these photos with the highest
 
-        For a generated latent it shows the photo with the highest
+            cosine(the photo's latent, the generated latent) - pull * likeness * distance(the photo, the query)
 
-            cosine(the photo's latent, the generated one) - pull * likeness * distance(the photo, the query)
+        The first term does most of the work. The second helps with classes that the flow never trained on, and so
+        cannot generate. Its distance is between coordinates (Eq. 1), which mislead if the query is like no image of the
+        set. So `likeness` then turns it down: that is the highest cosine between the query's feature and one of theirs.
 
-        The flow only makes latents like those that it trained on, whereas that distance, between coordinates (Eq. 1),
-        serves new classes too. It says little if the query is like no image of the set: so `likeness` is the highest
-        cosine between the query's feature and one of theirs. With --pull 0 the flow decides alone.
+        For any other preset this changes nothing.
         """
         if not self.frozen.retrieves:
             return self

@@ -101,7 +101,7 @@ def train(*, parts: Parts | None = None, **flags: Any) -> Sampler:
 
 
 def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Parts) -> Sampler:
-    """`start` is the checkpoint to resume or to fine-tune, if there is one."""
+    """`start` is the checkpoint to resume or to fine-tune, if there is one. Only the first has `start.training`."""
     # The data.
     preset, dataset, images = prepare(run, start, flags, parts)
     frozen, config, device = images.frozen, images.frozen.config, images.frozen.device
@@ -111,11 +111,11 @@ def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], part
     torch.manual_seed(config.seed)
     model = make_model(parts.model, config, start).to(device)
     compiles = should_compile(run.compile, config.width, device)
-    wrap_blocks([*model.modules(), *frozen.encoder.modules()], compiles, config.recompute)
+    wrap_blocks([*model.modules(), *frozen.encoder.modules()], compiles, config.recompute)  # for speed, and for memory
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if WORLD_SIZE > 1 else model
     optimizers = make_optimizers(model, config, frozen.compute)
     sampler = Sampler(model, frozen, images.cache)
-    sampler = sampler.with_gallery_images((held_out or batches).images)  # only preset `retrieval` needs one
+    sampler = sampler.with_gallery_images((held_out or batches).images)  # the photos that `retrieval` chooses from
     validate = validator(sampler, held_out) if held_out else lambda: {}
     save_preview = partial(preview, sampler, batches, held_out, run)
 
@@ -124,20 +124,20 @@ def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], part
     losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros(config.steps, device=device))  # of each step, by name
     done = resume(start, state, losses, config.steps)
     steps = range(done, config.steps)
-    about = {"kind": parts.model.__name__, "preset": preset, **dataset.source.state_dict()}
-    began = provenance(run, start, None if dataset.is_toy else dataset.train, dataset.files)  # which photos train
-    summary = about | {"precision": frozen.compute.precision, "settings": asdict(config)}
-    on_rank0(lambda: ready_folder(run.out, model, done, bool(steps), summary))  # clears it, and writes config.json
+    description = {"kind": parts.model.__name__, "preset": preset, **dataset.source.state_dict()}
+    began_with = provenance(run, start, None if dataset.is_toy else dataset.train, dataset.files)  # photos and flags
+    config_json = description | {"precision": frozen.compute.precision, "settings": asdict(config)}
+    on_rank0(lambda: ready_folder(run.out, model, done, bool(steps), config_json))  # moves outdated outputs aside
     log = Log(run.out / "log.csv", start.training.log if start and start.training else [], model, frozen)
     if start:
         sampler.concept_prototypes = {} if steps else start.concepts  # more steps would outdate them
-        start.release()  # its tensors are copied by now
+        start.release()  # frees its tensors, which are copied by now
 
     def save() -> None:
-        checkpoint = about | {
+        checkpoint = description | {
             "format": FORMAT,
             "config": asdict(config),
-            "weights": sampler.model.state_dict(),  # those that sample; shared with `state`, they are stored once
+            "weights": sampler.model.state_dict(),  # torch.save stores them once, though `state` has them too
             "frozen": frozen.state_dict(),
             "tree": dataset.concepts.children if isinstance(dataset.concepts, Tree) else as_children(dataset.concepts),
             "concepts": sampler.concept_prototypes,
@@ -149,7 +149,7 @@ def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], part
             "log": log.rows,
         }
         with atomic_write(run.out / "ckpt.pt") as file:
-            torch.save(checkpoint | {"training": training | began}, file)
+            torch.save(checkpoint | {"training": training | began_with}, file)
 
     # The loop.
     if dataset.is_toy and config.autoencoder == "toy":
@@ -157,7 +157,7 @@ def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], part
     print0(f"Training {sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters for {len(steps)} steps.")
     workers = (4 if device.type == "cuda" else 0) if run.workers is None else run.workers
     loader = log.timed(prefetch(batches.__getitem__, steps, workers, ahead=workers))
-    threads = limit_threads(config.step_threads)
+    threads = limit_threads(config.step_threads)  # returns the old number; a tiny model's step is faster on one
     with stop_signals() as stop, progress(steps, "training", initial=done, total=config.steps) as bar:
         tasks = PeriodicTasks(config.steps, run.save_every, stop)
         for step, batch in zip(bar, loader, strict=True):
@@ -214,7 +214,7 @@ def schedule(step: int, config: Config) -> float:
 
 
 def losses_of(model: nn.Module, frozen: Frozen, batch: Batch) -> dict[str, Tensor]:
-    context = frozen.context_tokens(batch["context"])  # the encoder runs here if its tokens are too many to cache
+    context = frozen.context_tokens(batch["context"])  # encodes pixels; cached tokens pass through
     with frozen.compute.autocast(frozen.config.width):
         return model(batch | {"context": context})
 
@@ -269,7 +269,7 @@ def prepare(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Pa
         source = guess_labels(source, dataset.files, config, compute, start, cache, run.out)
         dataset, config = on_rank0(lambda: parts.read(source, past)), replace(config, final_score=False)
 
-    # Refuse a hopeless run, before anything slow.
+    # Refuse a hopeless run before anything slow, and suit the steps to the data if the preset has none.
     usable = dataset if resumed else trainable(dataset, config.hold_out)
     config = replace(config, steps=config.steps or suitable_steps(len(usable.train.rows())))
     if isinstance(usable.concepts, Tree) and not resumed:
@@ -284,24 +284,26 @@ def encode_and_split(
 ) -> tuple[Dataset, Images]:
     """Run the frozen networks on each photo once, into the cache, and split the photos.
 
-    Departure: the paper's frozen networks are published ones, but some small presets fit their autoencoder here, with
-    no labels. The toy's is a small ViT that is its encoder too: a picture's latent, one vector, is also its one token.
+    Departure: the paper's frozen networks are published ones. But some small presets first fit an autoencoder here, to
+    reconstruct the training images. No published encoder knows the toy's shapes either, so there the autoencoder serves
+    as both: it squeezes a picture into one short vector, which is its latent as a target and its feature otherwise.
     """
+    # A network's outputs can be cached only once it is fitted, and it can be fitted only after the split.
     must_fit = is_new and hasattr(frozen.autoencoder, "fit")
     if not must_fit:
-        outputs = cache.outputs(frozen, latents=True)  # what can be cached now: features and latents
+        outputs = cache.outputs(frozen, latents=True)  # features and latents
     elif frozen.encoder is not frozen.autoencoder:
         outputs = cache.outputs(frozen, latents=False)  # features alone
     else:
-        outputs = []
+        outputs = []  # the toy: nothing yet
     dataset = for_training(dataset, past, cache, outputs, frozen.config.hold_out)
 
     if is_new and frozen.config.layers > 1:  # layers differ in scale, so each gets its mean and deviation taken out
         fit_statistics(frozen, dataset.train, cache)
     if must_fit:
         fit_autoencoder(frozen, dataset.train, cache)
-    images = Images(dataset.files, frozen, cache, latents=True)  # this caches the rest, and skips unreadable files
-    if len(images.rows) < len(dataset.files.rows()):
+    images = Images(dataset.files, frozen, cache, latents=True)  # this caches whatever is still missing
+    if len(images.rows) < len(dataset.files.rows()):  # files have become unreadable since they were hashed
         raise UserError("This run trains on those files: run it again once they can be read, or without them.")
     return dataset, images
 
@@ -350,16 +352,16 @@ def validator(sampler: Sampler, held_out: Batches) -> Callable[[], dict[str, flo
     concepts. It is taken near the noise, where the noisy target does not yet give its own class away."""
     model, frozen = sampler.model, sampler.frozen
     config = validation_config(held_out.config)
-    source = replace(held_out, config=config)
-    batches = [source[step] for step in range(10)]
+    held_out = replace(held_out, config=config)
+    batches = [held_out[step] for step in range(10)]
     noisy = [x | {"t": torch.full_like(x["t"], NEAR_THE_NOISE), "keep": torch.ones_like(x["keep"])} for x in batches]
-    others = [source.wrong_contexts(step) for step in range(10)]
+    others = [held_out.wrong_contexts(step) for step in range(10)]
     swapped = [batch | {"context": x} for batch, x in zip(noisy, others, strict=True) if x is not None]
     has_wrong_contexts = all(all_gather(len(swapped) == len(batches)))
 
     def flow_loss(batch: Batch) -> float:
-        parts = micro_batches(batch, config, frozen.device)
-        return float(sum(share * losses_of(model, frozen, part)["loss"] for share, part in parts))
+        pieces = micro_batches(batch, config, frozen.device)
+        return float(sum(share * losses_of(model, frozen, piece)["loss"] for share, piece in pieces))
 
     def flow_losses(batches: list[Batch]) -> np.ndarray:
         return np.sum(all_gather(list(map(flow_loss, batches))), axis=0)  # each rank has a part of each batch
@@ -381,13 +383,13 @@ def validator(sampler: Sampler, held_out: Batches) -> Callable[[], dict[str, flo
 
 
 def validation_config(config: Config) -> Config:
-    """Many sets of few pairs, since sets differ most. For `L`, a check is 160 sets and 2% of the arithmetic."""
+    """Many sets of few pairs, since sets differ most. For `L`, all the checks add 2% to a run's arithmetic."""
     sets = max(6, config.sets // 5, WORLD_SIZE)
     return replace(config, seed=0, sets=sets, pairs=min(config.pairs, 10), feature_noise=0, outliers=0)
 
 
 def distinct_directions(directions: Tensor) -> Tensor:
-    """How many of each set's unit directions (B, K, D) are in effect distinct: K if orthogonal, 1 if all alike."""
+    """The participation ratio of each set's unit directions (B, K, D): K if they are orthogonal, and 1 if all alike."""
     return directions.shape[1] ** 2 / (directions @ directions.mT).square().sum((1, 2))
 
 
@@ -395,9 +397,9 @@ def preview(sampler: Sampler, batches: Batches, held_out: Batches | None, run: R
     """samples.png: the same few episodes each time, as context | query | samples."""
     if not run.preview:
         return
-    source, caveat = (held_out, "") if held_out else (batches, " (trained on)")
-    images, rows = source.images, []
-    for seed, (title, context, query) in enumerate(source.episodes.preview_episodes(random.Random(0), 4)):
+    shown, caveat = (held_out, "") if held_out else (batches, " (trained on)")
+    images, rows = shown.images, []
+    for seed, (title, context, query) in enumerate(shown.episodes.preview_episodes(random.Random(0), 4)):
         prompts = [Prompt(images.tokens([context]), images.features([query]))]
         inputs = [images.files[row] for row in [*context, query]]
         results = sampler.decoder.pictures(sampler.latents(prompts, run.preview, seed=seed), prompts, inputs)
@@ -411,7 +413,7 @@ def preview(sampler: Sampler, batches: Batches, held_out: Batches | None, run: R
 def name_concepts(sampler: Sampler, batches: Batches, held_out: Batches | None) -> bool:
     """Record each concept's mean directions, by which sample.py tells a user what their set seems to show.
 
-    Returns whether there was that to do: a finished run has them, and an experiment may have no directions or names.
+    Returns False if it did nothing: a finished run has them already, and an experiment may have no directions or names.
     """
     if sampler.concept_prototypes or not (isinstance(sampler.model, VICIS) and hasattr(batches.episodes, "title")):
         return False
@@ -420,7 +422,7 @@ def name_concepts(sampler: Sampler, batches: Batches, held_out: Batches | None) 
 
 
 def final_score(sampler: Sampler, dataset: Dataset, preset: str, parts: Parts, out: Path) -> None:
-    """As eval.py gives it. A run that is shorter than its preset's gets as much shorter a score."""
+    """The score of eval.py. A run with half of its preset's steps is scored on half of the episodes, and so on."""
     usual = defaults(preset, dataset.source.dataset).steps or suitable_steps(len(dataset.train.rows()))
     try:
         report = parts.evaluate(sampler, dataset, Scoring(episode_fraction=min(1, sampler.config.steps / usual)))

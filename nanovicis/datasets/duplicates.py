@@ -23,14 +23,17 @@ IN_A_TYPICAL_CELL = 5  # the root mean square
 IN_ANY_CELL = 12  # less for a picture of low contrast
 
 
-def distinct(files: Files, is_tree: bool) -> Files:
-    """Files of the same bytes are one picture of their split. A table's must agree; a tree's may be of two classes."""
+def distinct(files: Files) -> Files:
+    """Files of the same bytes are one picture of their class and split."""
     keys, count = files.keys + files.splits, len(files.rows())
     files = files.only({label: rows[np.sort(np.unique(keys[rows], True)[1])] for label, rows in files.classes.items()})
     if equal := count - len(files.rows()):
         print0(f"{equal} file(s) have the same bytes as another, and count once.")
-    if is_tree:
-        return files
+    return files
+
+
+def undisputed(files: Files) -> Files:
+    """Without the pictures to which a table gives different values."""
     disputed = in_several_classes(files)
     leave_out([files.path(row) for row in disputed], "row(s) that give one picture different values")
     return files.keeping(np.setdiff1d(files.rows(), disputed))
@@ -103,9 +106,12 @@ class TrainedOn:
         thumbnails = np.concatenate([files.thumbnails[rows], self.thumbnails])[first]
         return replace(self, digests=digests, thumbnails=thumbnails)
 
+    def covers(self, files: Files) -> np.ndarray:
+        """For each row, whether it has seen that photo, or another of the same item."""
+        return np.isin(files.items, files.items[np.isin(files.digests, self.digests)])
+
     def unseen(self, files: Files) -> Files:
-        """Those of which it has seen no photo, nor another of the same item."""
-        return files.keeping(~np.isin(files.items, files.items[np.isin(files.digests, self.digests)]))
+        return files.keeping(~self.covers(files))
 
     def state_dict(self) -> dict[str, object]:
         return vars(self) | {"digests": torch.from_numpy(self.digests), "thumbnails": torch.from_numpy(self.thumbnails)}

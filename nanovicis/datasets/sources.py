@@ -50,6 +50,11 @@ class CheckpointData:
     photos: dict[str, np.ndarray] | None = None  # the digests of those that the run trains on, by class
     listed: np.ndarray | None = None  # and of all that its folder held
 
+    @property
+    def is_resumed(self) -> bool:
+        """Never on the toy, whose split is fixed."""
+        return self.photos is not None
+
 
 def open_source(source: Source, checkpoint: Checkpoint | None, cache: Cache, use: str) -> tuple[Source, CheckpointData]:
     """The checkpoint's `use` is "fine-tune", "score" or "resume". A fine-tune that names a dataset starts afresh."""

@@ -23,7 +23,7 @@ from PIL import Image
 from torch import Tensor
 
 from nanovicis.checkpoint import Checkpoint
-from nanovicis.datasets.attributes import Values
+from nanovicis.datasets.attributes import Values, from_children
 from nanovicis.datasets.concept_tree import Tree
 from nanovicis.datasets.feature_cache import Cache, Images, hashed
 from nanovicis.datasets.folders import ANY_FOLDERS, find_splits, walk
@@ -106,13 +106,17 @@ def as_text(cell: str, guard: str) -> str:
     return guard + cell if cell.startswith(("=", "+", "-", "@", " ", "\t", "\r")) else cell
 
 
-def list_photos(root: Path, is_new_run: bool) -> Files:
-    """Every picture below a folder, with no class. A new run holds out a val/ that lies beside a train/."""
+def read_photos(root: Path, known: dict[str, list[str]], split: str) -> tuple[Files, Values]:
+    """Every picture below a folder, with no class. A new run holds out a val/ that lies beside a train/.
+
+    Only a checkpoint of 0.5.0 has `known` concepts here, since it kept its guesses in place of a table.
+    """
     paths, val = walk(root, is_quiet=True), None  # reading the table will count the other files
     with suppress(UserError):  # albums may be called anything
         splits = find_splits(paths)
-        val = splits.get("val") if "train" in splits and is_new_run else None
-    return Files(root, [Entry(path, split="val" if val and path.startswith(val) else "train") for path in paths])
+        val = splits.get("val") if "train" in splits and split == "train" and not known else None
+    entries = [Entry(path, split="val" if val and path.startswith(val) else "train") for path in paths]
+    return Files(root, entries), from_children(known)
 
 
 def needs_labels(source: Source, train: Files, concepts: Tree | Values) -> bool:

@@ -36,11 +36,9 @@ class Gallery:
         if chunks := list(latents):
             yield from self.photos(self.varied(self.scores(torch.cat(chunks), prompts[0], [self.copies(inputs)])))
 
-    def find(
-        self, latents: Tensor, prompt: Prompt, excluded: Excluded, likeness_to: Tensor | None = None
-    ) -> np.ndarray:
+    def find(self, latents: Tensor, prompt: Prompt, excluded: Excluded, sets: Tensor | None = None) -> np.ndarray:
         """For a score, which takes each result alone: the row of each latent's best photo."""
-        return self.by_latent.rows[self.scores(latents, prompt, excluded, likeness_to).argmax(1).numpy()]
+        return self.by_latent.rows[self.scores(latents, prompt, excluded, sets).argmax(1).numpy()]
 
     @cached_property
     def by_latent(self) -> Index:
@@ -87,15 +85,15 @@ class Gallery:
                 shown.append(("nearest, with no model", [], query, self.photos(nearest)))
         return grid(shown, heading, frozen.config.image_size)
 
-    def scores(self, latents: Tensor, prompt: Prompt, excluded: Excluded, likeness_to: Tensor | None = None) -> Tensor:
+    def scores(self, latents: Tensor, prompt: Prompt, excluded: Excluded, sets: Tensor | None = None) -> Tensor:
         """How well each photo suits each of a prompt's latents (B * samples, photos). Each query has `excluded` rows.
 
-        `Sampler.with_gallery_images` has the formula. The likeness is to the prompt's sets, unless others are given.
+        `Sampler.with_gallery_images` has the rule. The likeness is to the prompt's sets, unless other `sets` are given.
         """
         samples = len(latents) // len(prompt.features)
         scores = self.by_latent.similarities(latents, [rows for rows in excluded for _ in range(samples)])
         if self.pull:
-            costs = self.pull_costs(prompt, prompt.tokens if likeness_to is None else likeness_to)
+            costs = self.pull_costs(prompt, prompt.tokens if sets is None else sets)
             scores -= costs.repeat_interleave(samples, dim=0)
         return scores
 
