@@ -5,15 +5,17 @@
     3. `read` lists a folder as a `Dataset`: its files, their classes, and the concepts over those.
     4. `for_training` and `for_scoring` split it into images that train and images that are held out.
 
-A run calls them in the order 3, 4, and then at each step 2, which calls 1. They use four classes of nanovicis/datasets:
+A run calls them in the order 3, 4, and then at each step 2, which calls 1. They use five classes of nanovicis/:
 
     Files   a listing of image files. An image is a number in this script: its row in that listing. `classes` gives
             the rows of each class. A part of a listing, such as `of_split("val")`, keeps the rows' numbers.
     Tree    concepts over classes. "animal" has the `children` "cat" and "dog", which are its values; "dog" has "pug"
             and "husky". The `leaves` of a node are the classes at or below it.
+    Frozen  the frozen `encoder` and `autoencoder`, with the `device` that they are on, and the run's `config`.
     Cache   the folder that keeps what the frozen networks made of each image, so that they run on it only once.
     Images  looks that up by rows: an image's `features` as a query, `latents` as a target, or `contexts` in a set.
-            Its `rows` are the images that are meant. `only` narrows those, and any other row can still be looked up.
+            `tokens` is `contexts`, but encodes any pixels among them. `only` narrows its `files` and `rows` to a part,
+            though any other row can still be looked up.
 
 Labels choose which images meet in an episode. They go no further: a batch holds what frozen networks made of pixels.
 """
@@ -49,6 +51,7 @@ from nanovicis.files import UserError
 from nanovicis.networks.frozen import Frozen
 from nanovicis.presets import Config
 from toy.judge import VALUES, list_toy
+from toy.make_shapes import LABELS
 
 CONDITION_DROPOUT = 0.1  # the share of pairs that train the flow with no condition, for classifier-free guidance
 FEWEST = 3  # images of a class that training needs: a query, a target, and one for the context
@@ -88,7 +91,8 @@ class AttributeEpisodes:
         self.weights = [self.SHARES[length - 1] / lengths.count(length) for length in lengths]  # of each concept
         self.set_values, self.query_values = {}, {}  # by concept: the values that a set may have, and a query
         for concept, values in table.concepts.items():
-            self.set_values[concept] = table.unambiguous(values)  # if all gold things are rings, gold might mean shape
+            # If all gold things are rings, a gold set might mean shape, so gold makes no sets. Some value always does.
+            self.set_values[concept] = table.unambiguous(values)
             self.query_values[concept] = [value for value in values if value.queries.rows]
 
     def draw(self, rng: random.Random, size: int, pairs: int) -> Episode:
@@ -243,11 +247,11 @@ class Batches:
             t[i].uniform_(generator=generator)
             keep[i] = torch.rand(config.pairs, generator=generator) >= CONDITION_DROPOUT
             if config.feature_noise:  # Departure, on cached tokens: a few photos are then harder to learn by heart
-                spread = config.feature_noise * self.images.deviation
+                spread = config.feature_noise * self.images.deviation  # one number: how much features vary over photos
                 context[i] += spread * torch.randn(context[i].shape, generator=generator)
                 query[i] += spread * torch.randn(query[i].shape, generator=generator)
-        if config.noisy_times:  # Departure: logit-normal times; ndtri makes a uniform draw a normal one
-            t = torch.sigmoid(torch.special.ndtri(t) - config.time_shift)
+        if config.noisy_times:  # Departure: logit-normal times, shifted towards the noise
+            t = torch.sigmoid(torch.special.ndtri(t) - config.time_shift)  # ndtri makes a uniform draw a normal one
         batch = {"context": context, "query": query, "target": target, "noise": noise, "t": t, "keep": keep}
         if config.contrastive:
             batch["target_feature"] = self.images.features([episode.targets for episode in episodes])
@@ -336,7 +340,7 @@ def read(source: Source, past: CheckpointData, split: str = "train") -> Dataset:
 def choose_tree(
     files: Files, source: Source, past: CheckpointData, own_tree: Callable[[Collection[str]], Tree]
 ) -> Tree:
-    """The tree of --hierarchy; or else the checkpoint's, if it fits; or else the classes' `own_tree`."""
+    """The tree of --hierarchy; or else the checkpoint's, if it has any of these classes; or else their `own_tree`."""
     known, classes = Tree(past.concepts), set(files.classes) - {""}  # "" is for photos beside the class folders
     if source.hierarchy:
         return given_hierarchy(source.hierarchy, classes, known, past.is_resumed)
@@ -359,7 +363,7 @@ def for_training(dataset: Dataset, past: CheckpointData, cache: Cache, outputs: 
     """
     files = dataset.files
     if dataset.source.dataset == "imagenet" and isinstance(tree := dataset.concepts, Tree):
-        leave_out_others(files, tree)  # the paper's tree lacks a third of the classes, which need no caching
+        print_left_out(files, tree)  # the paper's tree lacks a third of the classes, which need no caching
         files = files.of_classes(tree.classes)
     readable = cache.read(files, outputs)
     unique = without_copies(readable, dataset)
@@ -370,9 +374,10 @@ def for_training(dataset: Dataset, past: CheckpointData, cache: Cache, outputs: 
         train = all_but_a_fifth(unique.of_split("train"), dataset)
         dataset = trainable(replace(dataset, train=train), hold_out)  # dropping copies may have left a class too small
         if isinstance(dataset.concepts, Tree):
-            leave_out_others(train, dataset.concepts)
+            print_left_out(train, dataset.concepts)
     seen = dataset.seen.adding(dataset.train, hold_out)
-    return replace(dataset, files=readable, held_out=seen.unseen(unique.of_split("val")), seen=seen)
+    held_out = seen.unseen(unique.of_split("val"))  # a val/ folder; or, with no split, the fifth that does not train
+    return replace(dataset, files=readable, held_out=held_out, seen=seen)
 
 
 def without_copies(files: Files, dataset: Dataset) -> Files:
@@ -419,7 +424,7 @@ def trainable(dataset: Dataset, hold_out: str) -> Dataset:
     return replace(dataset, train=train.of_classes(rest.classes), concepts=tree)
 
 
-def leave_out_others(files: Files, tree: Tree) -> None:
+def print_left_out(files: Files, tree: Tree) -> None:
     """Print which of the files the tree has no place for."""
     leave_out([files.path(row) for row in files.classes.get("", ())], "image(s) beside the class folders")
     leave_out(sorted(set(files.classes) - {"", *tree.classes}), "class(es) that are too small, or not in the tree")
@@ -429,15 +434,15 @@ def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
     """The held-out images. None is a photo that the model has learned from, or a near-duplicate of one."""
     if dataset.is_toy:  # its pictures are meant to be nearly alike, so none is dropped
         images = Images(dataset.files, frozen, cache)
-        if len(images.rows) < len(dataset.files):  # `Images` leaves out the files that it cannot read
+        if len(images.rows) < len(LABELS):  # `Images` leaves out the files that it cannot read
             raise UserError("The toy's score needs every picture: draw them again with toy/make_shapes.py.")
         return images.only(dataset.held_out)  # the queries; its sets are of training pictures, see `Dataset.episodes`
     files, seen = dataset.held_out, dataset.seen
     is_val_folder = files.has_split.any()
-    if seen.incomplete and not is_val_folder:  # the authors' model has no record of its photos, so train/ is unsafe
+    if seen.incomplete and not is_val_folder:  # as the authors' model, it has no record of its training photos
         from nanovicis.extras.hierarchies import refuse_training_photos
 
-        refuse_training_photos(files, seen)
+        refuse_training_photos(files, seen)  # so a folder called train/ is refused: those may be the very ones
     # Get the digests. All of a val/ will be scored, so it is encoded in that same reading. Any other folder is mostly
     # training photos, so `Images` encodes what is left of it at the end.
     files = cache.read(files, cache.outputs(frozen, latents=False) if is_val_folder else [])

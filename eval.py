@@ -7,9 +7,15 @@ python eval.py --predictions results.csv --hierarchy tree.json
     2. For each trial the model draws, and a judge, which is a classifier, labels the result (`drawn`).
     3. The metrics are plain functions of those labels (`photo_scores`, `episode_scores`).
 
-`run_trials` does step 2 for the model, and then for each control. Each score comes with a 95% interval, from a
-bootstrap over the trials. A sentence under the table, the `verdict`, says whether the model beats its controls by more
-than those intervals, or that the held-out classes are too small to tell. Start reading at `evaluate`.
+`run_trials` does step 2 for the model, and then for each control:
+
+    wrong context    the model gets a set of another concept. If it heeds its set, its accuracy falls.
+    raw neighbours   the result is a real photo near the query, found with no model.
+    copy the query   the result is the query. Its accuracy is the most that the judge allows, with no variety.
+
+Each score comes with a 95% interval, from a bootstrap over the trials. A sentence under the table, the `verdict`, says
+whether the model's accuracy beats that of the first two controls by more than those intervals. There is none with under
+five held-out photos to a class, since so few queries make the intervals too narrow. Start reading at `evaluate`.
 """
 
 import math
@@ -28,7 +34,7 @@ import nanovicis  # noqa: F401  (it tunes torch's threads)
 import numpy as np
 import torch
 
-from data import AttributeEpisodes, Dataset, TreeEpisodes, add_outliers, for_scoring, leave_out_others, read
+from data import AttributeEpisodes, Dataset, TreeEpisodes, add_outliers, for_scoring, print_left_out, read
 from model import VICIS, setting
 from nanovicis.checkpoint import load_checkpoint
 from nanovicis.cli import from_flags, parse_flags, run_script
@@ -80,9 +86,9 @@ class Scoring(Inference, Source):
         if self.noise >= self.set_size:
             raise UserError("--noise would replace the whole set: lower it, or raise --set-size.")
 
-    def results_each(self, tasks: int, default: int) -> int:
-        """For each of so many tasks, or queries: --episodes, or else the `default`, or else about 1,000 in all."""
-        return max(2, round(self.episode_fraction * (self.episodes or default or 1000 // tasks)))
+    def results_each(self, tasks: int, presets_episodes: int) -> int:
+        """For each of so many tasks, or queries: --episodes, or else the preset's. Its 0 asks for 1,000 in all."""
+        return max(2, round(self.episode_fraction * (self.episodes or presets_episodes or 1000 // tasks)))
 
 
 # The metrics.
@@ -113,11 +119,15 @@ def photo_scores(tree: Tree, results: Results) -> Scores:
 
     Diversity (Eq. 4) asks whether a broad set frees what a narrow one fixes. Under "animal" a pug should give many
     breeds, and under "dog" only pugs. So it is the breeds' entropy under "animal" / (that under "dog" + 1),
-    where the 1 keeps it finite. Higher is better: a copy of the query scores 0, and the paper's model 0.81.
+    where the 1 keeps it finite. Higher is better: a perfectly judged copy of the query scores 0.
     """
 
     def shares(task: Task, value: str) -> list[float]:
-        """The share of the task's results that each class under `value` has. Other results add no entropy."""
+        """The share of all the task's results that each class under `value` has.
+
+        Eq. 5 sums over just these, so variety outside `value` earns nothing. They need not add up to 1, and then even a
+        single class has some entropy: that is how the paper defines it.
+        """
         counts = Counter(results[task])
         return [n / len(results[task]) for leaf, n in counts.items() if value in tree.path(leaf)]
 
@@ -130,7 +140,7 @@ def photo_scores(tree: Tree, results: Results) -> Scores:
         narrower_task = value, query_class  # "dog" is also a concept, of breeds
         if narrower_task in results:
             broad.append(entropy(right))  # Eq. 5
-            narrow.append(entropy(shares(narrower_task, value)))
+            narrow.append(entropy(shares(narrower_task, value)))  # here other breeds are errors, and lower the ratio
     return {
         "per_concept": mean(map(mean, accuracies.values())),
         "per_instantiation": mean(a for values in accuracies.values() for a in values),
@@ -163,7 +173,7 @@ class AttributeBenchmark:
         self.images = self.context = self.queries = images  # in a `TreeBenchmark` these three may differ
         self.labels = self.table.labels  # the true ones, of each row
         self.class_count = max(map(len, self.table.values.values()))  # the values of the attribute that has most
-        self.class_size = len(images.rows) / self.class_count  # the queries in a usual class
+        self.class_size = len(images.rows) / self.class_count  # the queries in a class, on average
         self.samples = scoring.results_each(scoring.queries, config.eval_episodes)
         trial_size = self.samples * math.prod(config.latent_shape)
         self.chunk = int(np.clip(16_000 // trial_size, 1, 10))  # trials at once: fewer if they take much memory
@@ -220,7 +230,7 @@ class TreeBenchmark:
         self.chunk = 256 if images.frozen.retrieves else 16  # trials at once
 
         # Sets and queries are of those images, unless a flag names another folder, such as one of sketches (Tab. 1).
-        load = cache(partial(other_folder, dataset, tree, images))  # both flags may name the same
+        load = cache(partial(other_folder, dataset, tree, images))  # both flags may name one folder, which loads once
         self.context = load(scoring.context_data) if scoring.context_data else self.images
         self.queries = load(scoring.query_data) if scoring.query_data else self.images
         self.sets = tree_sets(tree, self.context.classes)
@@ -306,7 +316,7 @@ def run_trials(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, is_t
     few = max(1, benchmark.samples // 5)  # a control needs no entropy, and so fewer samples
     trials, results = list(benchmark.trials()), {}
 
-    def model(samples: int) -> Labeller:
+    def model_labeller(samples: int) -> Labeller:
         if judge:
             return partial(drawn, sampler, benchmark, judge, samples)
         return partial(retrieved, sampler, benchmark, samples)
@@ -315,18 +325,18 @@ def run_trials(sampler: Sampler, benchmark: Benchmark, judge: Judge | None, is_t
         if trials:
             results[name] = collect(benchmark, trials, labeller, name)
 
-    run("model", trials, model(benchmark.samples))
+    run("model", trials, model_labeller(benchmark.samples))
     if is_toy and isinstance(benchmark, AttributeBenchmark):  # two harder tests of the model
         if judge and len(trials[0].task) == 1:  # once is enough, on the sets that agree on one attribute
             run("query off the grid", trials, partial(drawn, sampler, benchmark, judge, few, is_moved=True))
         if benchmark.scoring.set_size == 5 and not benchmark.scoring.noise:
-            run("one of five wrong", list(benchmark.trials(outliers=1)), model(few))
-    run("wrong context", list(benchmark.trials(wrong_context=True)), model(few))
+            run("one of five wrong", list(benchmark.trials(outliers=1)), model_labeller(few))
+    run("wrong context", list(benchmark.trials(wrong_context=True)), model_labeller(few))
     if isinstance(benchmark, AttributeBenchmark):
         run("raw neighbours", trials, nearest_neighbours(benchmark))
-    elif not judge:  # on a tree, real photos are compared only with a model that also finds real ones
+    elif not judge:  # on a tree it is nearly a copy of the query, so it is left out unless it is retrieval's rival
         run("raw DINOv2 neighbours", trials, nearest_neighbours(benchmark))
-    if not (judge and judge.has_seen_queries):  # see `make_judge`
+    if not (judge and judge.has_seen_queries):  # a judge that was fitted on the queries knows them by heart
         run("copy the query", trials, copied_query(benchmark, judge, trials))
     return results
 
@@ -363,8 +373,8 @@ def retrieved(sampler: Sampler, benchmark: Benchmark, samples: int, chunk: list[
     """
     prompt = prompt_of(benchmark, chunk)
     latents = torch.cat(list(sampler.latents([prompt], samples, benchmark.scoring.guidance, chunk[0].seed)))
-    # These serve only for that rule's `likeness`, one number that says nothing of the concept. With a wrong set it
-    # would be lower, and the control would lose by its weaker pull, and not only by its wrong directions.
+    # The prompt's sets give the directions, and in the wrong-context control they are wrong. That should be its only
+    # handicap. So the rule's `likeness`, which only scales the pull, is always measured against the right sets.
     right_sets = benchmark.context.tokens([trial.context for trial in chunk])
     gallery: Any = sampler.decoder
     rows = gallery.find(latents, prompt, excluded(benchmark, chunk), right_sets)
@@ -406,7 +416,7 @@ def copied_query(benchmark: Benchmark, judge: Judge | None, trials: list[Trial])
 @torch.no_grad()
 def evaluate(sampler: Sampler, dataset: Dataset, scoring: Scoring) -> Report:
     """On images that the model has not learned from."""
-    if scoring.guidance is None:
+    if scoring.guidance is None:  # it may differ from sample.py's default: the authors score at 4, and sample at 3
         scoring = replace(scoring, guidance=sampler.config.eval_guidance)
     images = held_out_images(sampler, dataset)
     judge = None if sampler.frozen.retrieves else make_judge(dataset, images, scoring)
@@ -476,8 +486,11 @@ def hold_out_title(dataset: Dataset, hold_out: str) -> str:
 
 
 def make_judge(dataset: Dataset, held_out: Images, scoring: Scoring) -> Judge:
-    """The toy's compares a picture with every clean one, and ImageNet's is a published classifier. For other data one
-    is fitted on the training photos; or, if those are gone, on the held-out ones, so that it `has_seen_queries`."""
+    """The toy's compares a picture with every clean one, and ImageNet's is a published classifier.
+
+    For other data, `fitted_judge` fits one on the dataset's photos less those `held_out`. Only if there are no others,
+    as when --data is a folder of new photos, does it take the held-out ones, and say that it `has_seen_queries`.
+    """
     concepts = dataset.concepts
     if dataset.is_toy:
         return toy_judge(held_out.frozen.config.image_size)
@@ -494,7 +507,7 @@ def held_out_images(sampler: Sampler, dataset: Dataset) -> Images:
         return images
     if not (known := images.files.of_classes(tree.classes)).classes:
         raise UserError(f"A score needs true labels: give --data photos in class folders, which {known.root} lacks.")
-    leave_out_others(images.files, tree)
+    print_left_out(images.files, tree)
     return images.only(known)
 
 

@@ -33,7 +33,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Batch = dict[str, Tensor]  # context, query, target, noise, t, keep, and maybe target_feature; see `Batches` in data.py
-CLAMP_TIME = 0.9  # with `predict_target`, later times count as this one
+CLAMP_TIME = 0.9  # for `predict_target`: see the end of `SiT.forward`
 
 
 def setting(default: Any, meaning: str, **rules: Any) -> Any:
@@ -241,8 +241,9 @@ class SiT(nn.Module):
         x = self.out(F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift)
         output = F.pixel_shuffle(x.mT.unflatten(2, (self.side, self.side)), self.patch).float()
         if self.predict_target:  # Departure (Li and He, 2025): a narrow network need not carry the noise through
-            # The velocity is the way to the target over the time that is left. Near t = 1 that would blow errors up, so
-            # the divisor stops at CLAMP_TIME. After it the output is no clean target, and sampling never uses it.
+            # The velocity is the way to the target, divided by the time that is left. Near t = 1 that would blow errors
+            # up, so the divisor stops shrinking at CLAMP_TIME. A narrow network cannot make up for that, and its later
+            # velocities are too slow. So in sampling, nanovicis/fields.py keeps the last one from before that time.
             return (output - latents) / (1 - t[:, None, None, None]).clamp(min=1 - CLAMP_TIME)
         return output
 

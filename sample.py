@@ -50,7 +50,7 @@ class Inference(Hardware):
     flow_steps: int | None = setting(None, "steps of the solver; fewer are faster; by default the preset's", least=1)
     two_step: bool | None = setting(None, "Adams-Bashforth's solver, which needs fewer steps; by default the preset's")
     pull: float | None = setting(None, "for retrieval: higher keeps nearer the query; by default the preset's", least=0)
-    # Our set learner reads every set as it was trained to. That of the authors' published model also takes this switch.
+    # Only nanovicis/extras/authors_model.py reads this: unlike ours, their set learner is told the kind of set.
     commonality: bool | None = setting(None, "for the authors' model: read what a set shares, not how it varies")
 
 
@@ -243,7 +243,7 @@ class Sampler:
         frozen = Frozen(config, pick_compute(options, config.use_gpu), checkpoint)
         model = make_model(model_class, frozen.config, checkpoint, frozen.compute.dtype(config.width))
         model = model.requires_grad_(False).eval().to(frozen.device)
-        return cls(model, frozen, Cache(options.cache), checkpoint.concepts)
+        return cls(model, frozen, Cache(options.cache), checkpoint.concept_prototypes)
 
     def with_gallery(self, folder: str | Path | None) -> "Sampler":
         if folder and not self.frozen.retrieves:

@@ -8,8 +8,8 @@ From Python, `train(dataset="toy", steps=300)` takes the same flags and returns 
 `run_training` is the whole run: data, model, loop, finish. What it calls follows, beginning with `train_step`.
 
 A preset (nanovicis/presets.py) chooses the sizes and the frozen networks. `retrieval`, the default for your own photos,
-trains the same networks by the same loss, but draws nothing: its latent is a few principal components of a photo's
-feature, and the real photo that best matches a generated one is shown.
+trains the same networks by the same loss, but draws nothing: its autoencoder is a PCA of the photos' features, and
+the real photo that best matches a generated latent is shown.
 """
 
 import random
@@ -101,7 +101,7 @@ def train(*, parts: Parts | None = None, **flags: Any) -> Sampler:
 
 
 def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Parts) -> Sampler:
-    """`start` is the checkpoint to resume or to fine-tune, if there is one. Only the first has `start.training`."""
+    """`start` is the checkpoint to resume or to fine-tune, if there is one. Only a resume has `start.training`."""
     # The data.
     preset, dataset, images = prepare(run, start, flags, parts)
     frozen, config, device = images.frozen, images.frozen.config, images.frozen.device
@@ -130,7 +130,7 @@ def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], part
     on_rank0(lambda: ready_folder(run.out, model, done, bool(steps), config_json))  # moves outdated outputs aside
     log = Log(run.out / "log.csv", start.training.log if start and start.training else [], model, frozen)
     if start:
-        sampler.concept_prototypes = {} if steps else start.concepts  # more steps would outdate them
+        sampler.concept_prototypes = {} if steps else start.concept_prototypes  # more steps would outdate them
         start.release()  # frees its tensors, which are copied by now
 
     def save() -> None:
@@ -139,8 +139,9 @@ def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], part
             "config": asdict(config),
             "weights": sampler.model.state_dict(),  # torch.save stores them once, though `state` has them too
             "frozen": frozen.state_dict(),
+            # The concepts, each with its values. They come back as `past.concepts`.
             "tree": dataset.concepts.children if isinstance(dataset.concepts, Tree) else as_children(dataset.concepts),
-            "concepts": sampler.concept_prototypes,
+            "concepts": sampler.concept_prototypes,  # see `name_concepts`
             "seen": dataset.seen.state_dict(),  # so that no photo that it has learned from is ever scored
         }
         training = {  # only a resume needs this, and export.py drops it
@@ -179,7 +180,8 @@ def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], part
                 tasks.do("preview", save_preview)
 
         # The finish: name the concepts, save, draw, and score.
-        if name_concepts(sampler, batches, held_out) or steps:
+        has_new_names = name_concepts(sampler, batches, held_out)
+        if steps or has_new_names:
             save_with_retry(save)
             print0(f"Saved {run.out / 'ckpt.pt'}.")
     torch.set_num_threads(threads)
@@ -251,7 +253,8 @@ def train_step(ddp: Any, frozen: Frozen, optimizers: dict[str, Any], batch: Batc
 
 def prepare(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Parts) -> tuple[str, Dataset, Images]:
     """It gives the preset's name, the split dataset, and its images with their frozen networks."""
-    resumed, cache = start.training if start else None, Cache(run.cache)
+    resumed = start is not None and start.training is not None
+    cache = Cache(run.cache)
 
     # List the data. `source` says where it is, and `past` what the checkpoint knows of it.
     source, past = open_source(from_flags(Source, flags), start, cache, "resume" if resumed else "fine-tune")
@@ -261,13 +264,14 @@ def prepare(run: Run, start: Checkpoint | None, flags: dict[str, Any], parts: Pa
     # The settings are the preset's, or else the checkpoint's, with the flags on top.
     preset = run.model or (start.preset if start else DEFAULT_PRESETS.get(source.dataset, "retrieval"))
     config = settings(flags, preset, defaults(preset, "table" if must_guess else source.dataset), start)
-    compute = training_compute(run, preset, config, resumed)  # the device and the precision
+    compute = training_compute(run, preset, config, start)  # the device and the precision
 
     if must_guess:  # Departure: guess each photo's kind and colour into a table, and go on as for any other table
         from nanovicis.extras.labels import guess_labels
 
         source = guess_labels(source, dataset.files, config, compute, start, cache, run.out)
-        dataset, config = on_rank0(lambda: parts.read(source, past)), replace(config, final_score=False)
+        dataset = on_rank0(lambda: parts.read(source, past))
+        config = replace(config, final_score=False)  # it would only measure agreement with the guesses
 
     # Refuse a hopeless run before anything slow, and suit the steps to the data if the preset has none.
     usable = dataset if resumed else trainable(dataset, config.hold_out)
@@ -287,6 +291,7 @@ def encode_and_split(
     Departure: the paper's frozen networks are published ones. But some small presets first fit an autoencoder here, to
     reconstruct the training images. No published encoder knows the toy's shapes either, so there the autoencoder serves
     as both: it squeezes a picture into one short vector, which is its latent as a target and its feature otherwise.
+    Such a latent has the shape (C, 1, 1), as has one of principal components, and such a context has T = 1.
     """
     # A network's outputs can be cached only once it is fitted, and it can be fitted only after the split.
     must_fit = is_new and hasattr(frozen.autoencoder, "fit")
@@ -298,7 +303,9 @@ def encode_and_split(
         outputs = []  # the toy: nothing yet
     dataset = for_training(dataset, past, cache, outputs, frozen.config.hold_out)
 
-    if is_new and frozen.config.layers > 1:  # layers differ in scale, so each gets its mean and deviation taken out
+    # Departure: a feature that joins several layers mixes their scales. The cache keeps it raw, and from here on
+    # `frozen` standardises it at each use.
+    if is_new and frozen.config.layers > 1:
         fit_statistics(frozen, dataset.train, cache)
     if must_fit:
         fit_autoencoder(frozen, dataset.train, cache)

@@ -14,6 +14,7 @@ import statistics
 import sys
 import textwrap
 from collections import ChainMap, defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,15 +37,20 @@ class Finished(NamedTuple):
     curves: dict[str, dict[int, float]]
 
 
+def read_curves(folder: Path, names: Iterable[str]) -> dict[str, dict[int, float]]:
+    """Those columns of log.csv, each by step."""
+    log = list(csv.DictReader((folder / "log.csv").read_text("utf-8-sig").splitlines()))
+    return {name: {int(row["step"]): float(row[name]) for row in log if row.get(name)} for name in names}
+
+
 def read_run(folder: Path) -> Finished:
     try:
         about = json.loads((folder / "config.json").read_bytes())
-        log = list(csv.DictReader((folder / "log.csv").read_text("utf-8-sig").splitlines()))
+        curves = read_curves(folder, CURVES)
         rows = json.loads(path.read_bytes())["rows"] if (path := folder / "scores.json").exists() else {}
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read the run {folder} ({error}): give the --out of train.py.") from error
     settings = {key: about[key] for key in ("preset", "kind", "data")} | about["settings"]
-    curves = {name: {int(row["step"]): float(row[name]) for row in log if row.get(name)} for name in CURVES}
     scores = {f"last {CURVES[name]}": curve[max(curve)] for name, curve in curves.items() if curve}
     for name, row in rows.items():
         first, *_ = row.values()

@@ -6,7 +6,6 @@ Every rung has the networks' sizes, the batch and the steps of preset `animals`.
 more steps: with true sets, and as a control with random ones. Their curves go to set_gain.png.
 """
 
-import csv
 import json
 import random
 import statistics
@@ -24,6 +23,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from data import Dataset, Episode
+from experiments.compare import read_curves
 from experiments.study import run, save_figure
 from model import setting
 from nanovicis.datasets.listing import Files
@@ -74,27 +74,24 @@ def undoing(departures: Sequence[str]) -> dict[str, Any]:
     return {name: value for departure in departures for name, value in DEPARTURES[departure].items()}
 
 
-def read_log(folder: Path) -> dict[str, np.ndarray]:
-    rows = list(csv.DictReader((folder / "log.csv").read_text("utf-8").splitlines()))
-    return {name: np.array([float(row[name]) for row in rows]) for name in rows[0]}
-
-
 def scores_of(folder: Path) -> Scores:
     with file_errors("read", path := folder / "scores.json"):
-        table, log = json.loads(path.read_bytes()), read_log(folder)
+        table = json.loads(path.read_bytes())
+        *_, directions = read_curves(folder, ["directions"])["directions"].values()
     scores = {"per_concept": table["per_concept"], "wrong_context": table["rows"]["wrong context"]["per_concept"]}
-    return scores | {"diversity": table["diversity"], "directions": float(log["directions"][-1])}
+    return scores | {"diversity": table["diversity"], "directions": directions}
 
 
 def plot(runs: dict[str, Path]) -> Figure:
     figure = Figure((10, 3.4), layout="constrained")
     gain, directions = figure.subplots(1, 2)
     for name, folder in runs.items():
-        log = read_log(folder)
-        middle, interval = log["set_gain"], log["set_gain_ci"]
-        gain.plot(log["step"], middle, label=name)
-        gain.fill_between(log["step"], middle - interval, middle + interval, alpha=0.2)
-        directions.plot(log["step"], log["directions"])
+        curves = read_curves(folder, ["set_gain", "set_gain_ci", "directions"])
+        steps = list(curves["set_gain"])
+        middle, interval, distinct = (np.array([curve[step] for step in steps]) for curve in curves.values())
+        gain.plot(steps, middle, label=name)
+        gain.fill_between(steps, middle - interval, middle + interval, alpha=0.2)
+        directions.plot(steps, distinct)
     gain.set(xlabel="step", ylabel="set_gain ± set_gain_ci")
     gain.legend()
     directions.set(xlabel="step", ylabel="directions", ylim=(1, 4))

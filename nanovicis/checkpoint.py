@@ -52,7 +52,7 @@ class Checkpoint:
     tables: list[str]
     tree: dict[str, list[str]]  # each concept with its instantiations
     seen: TrainedOn
-    concepts: dict[str, Any]  # their prototypes (naming.py), once the run has finished
+    concept_prototypes: dict[str, Any]  # see naming.py; it has them once the run has finished
     training: Training | None  # an export has none, nor has the start of a fine-tune
     fingerprint: str | None  # all that format 1 kept of its photos
 
@@ -107,7 +107,7 @@ def load_checkpoint(source: str | Path | None, kind: str | None = "VICIS") -> Ch
         path=path,
         config=Config(**checkpoint["config"]),
         seen=TrainedOn(**seen),
-        concepts=deepcopy(checkpoint.get("concepts", {})),
+        concept_prototypes=deepcopy(checkpoint.get("concepts", {})),
         training=training and Training(**{one.name: training[one.name] for one in fields(Training)}),
         fingerprint=checkpoint.get("fingerprint"),
         **{key: checkpoint[key] for key in KEYS - {"config", "seen"}},

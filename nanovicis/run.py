@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from model import setting
-from nanovicis.checkpoint import Checkpoint, Training, load_checkpoint
+from nanovicis.checkpoint import Checkpoint, load_checkpoint
 from nanovicis.cli import flag, pick
 from nanovicis.datasets.listing import Files
 from nanovicis.distributed import WORLD_SIZE, all_gather, on_rank0, print0
@@ -102,9 +102,10 @@ def settings(flags: dict[str, Any], preset: str, defaults: Config, start: Checkp
     return config
 
 
-def training_compute(run: Run, preset: str, config: Config, resumed: Training | None) -> Compute:
+def training_compute(run: Run, preset: str, config: Config, start: Checkpoint | None) -> Compute:
     """Said before anything slow begins. A resumed run keeps a --precision that it was given, if this machine has it."""
-    compute, asked_before = pick_compute(run, config.use_gpu), resumed.precision if resumed else "auto"
+    compute = pick_compute(run, config.use_gpu)
+    asked_before = start.training.precision if start and start.training else "auto"
     if run.precision == "auto" and (asked_before == "fp32" or (asked_before == "bf16" and has_bf16(compute.device))):
         compute = replace(compute, precision=asked_before)
     kind = compute.device.type

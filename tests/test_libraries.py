@@ -164,7 +164,7 @@ def test_guesses_train_by_the_recipe_of_a_table(train):
 def test_a_run_with_nothing_held_out_can_doubt_a_set_and_prints_no_figure(train):
     write_photos(Path("photos"), "abcd", 20)
     script(*train, "--steps", 100)
-    assert stored("run").concepts["thresholds"].min() > 0
+    assert stored("run").concept_prototypes["thresholds"].min() > 0
     assert not re.search(r"\d", str(Sampler.load("run/ckpt.pt").concept("photos/a")))
 
 
@@ -177,7 +177,7 @@ def test_the_example_of_an_attribute_is_a_set_that_lies_close_together(train):
         Path(f"photos/leftover {n % 4}").mkdir(exist_ok=True)
         path.rename(f"photos/leftover {n % 4}/{path.parent.name}{path.name}")
     script(*train, "--steps", 200)
-    prototypes = stored("run").concepts
+    prototypes = stored("run").concept_prototypes
     paths = {feature_cache.file_digest(path.read_bytes()): path for path in Path("photos").rglob("*.png")}
     *example, _ = prototypes["examples"][prototypes["names"].index("kind")].tolist()
     assert all("tight" in paths[digest].parent.name for digest in example)

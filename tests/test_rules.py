@@ -70,7 +70,8 @@ def test_each_kind_of_dataset_trains_and_scores_under_two_ranks(toy, tiny, commo
     }[dataset]
     words = [clone / "train.py", *flags, "--final-score", "--cache", "cold", "--out", "run"]
     finish(start(*torchrun("--nproc_per_node=2"), *words))
-    assert stored("run").concepts and Path("run/metadata.csv" if dataset == "flat" else "run/scores.json").exists()
+    assert stored("run").concept_prototypes
+    assert Path("run/metadata.csv" if dataset == "flat" else "run/scores.json").exists()
 
 
 def test_even_one_rank_notices_what_would_hang_with_two():
@@ -86,7 +87,7 @@ def test_a_run_saves_once_at_its_end_and_loads_its_start_once(tiny_run, home, mo
         original = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *x, name=name, original=original: calls.append(name) or original(*x))
     script("train.py", "--init", tiny_run / "ckpt.pt", "--cache", home / "cache", "--save-every", 6)
-    assert calls == ["load_checkpoint", "save"] and stored("runs/folder").concepts["names"]
+    assert calls == ["load_checkpoint", "save"] and stored("runs/folder").concept_prototypes["names"]
 
 
 def test_the_command_encodes_its_set_once(home, tiny_run, monkeypatch, capsys):
@@ -103,14 +104,14 @@ def test_a_run_that_dies_after_its_last_step_still_gets_its_names(tiny, tiny_run
         script("train.py", *tiny, "--out", "run", "--save-every", 1)
     script("train.py", *tiny, "--out", "run", "--resume")
     torch.testing.assert_close(weights("run"), weights(tiny_run), atol=0, rtol=0)
-    assert stored("run").concepts["projectors"].equal(stored(tiny_run).concepts["projectors"])
+    assert stored("run").concept_prototypes["projectors"].equal(stored(tiny_run).concept_prototypes["projectors"])
 
 
 def test_a_finished_run_without_names_gets_them_from_a_resume(tiny, tiny_run):
     Path("run").mkdir()
     torch.save(torch.load(tiny_run / "ckpt.pt") | {"concepts": {}}, "run/ckpt.pt")
     script("train.py", *tiny, "--out", "run", "--resume")
-    assert stored("run").concepts["projectors"].equal(stored(tiny_run).concepts["projectors"])
+    assert stored("run").concept_prototypes["projectors"].equal(stored(tiny_run).concept_prototypes["projectors"])
 
 
 def test_a_new_run_keeps_no_output_of_the_one_before(tiny):

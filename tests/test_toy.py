@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import shutil
-import socket
 import sys
 from pathlib import Path
 
@@ -73,8 +72,8 @@ def test_fashion_is_downloaded_checked_and_sorted_into_its_tree(monkeypatch):
         sums[name] = hashlib.md5(contents).hexdigest()
     assert "is not the published file" in refusal("toy/make_fashion.py", "--source", "source")
     monkeypatch.setattr(make_fashion, "MD5", sums)
-    monkeypatch.setattr(make_fashion, "URL", Path("source").resolve().as_uri())
-    monkeypatch.setattr(socket, "setdefaulttimeout", lambda _: None)
+    files = {f"{make_fashion.URL}/{path.name}": path.read_bytes() for path in Path("source").iterdir()}
+    monkeypatch.setattr(make_fashion, "download", lambda url, way_on: files[url])
     monkeypatch.setattr(sys, "argv", ["make_fashion.py", "--train", "2", "--val", "1"])
     make_fashion.main()
     files = list_split(Path("data/fashion"), "train", True)

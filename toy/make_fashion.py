@@ -3,18 +3,22 @@
 python toy/make_fashion.py    # data/fashion/{train,val}/shoes/sandal/*.png, and so on
 """
 
-import argparse
 import gzip
 import hashlib
-import socket
 import sys
-import tempfile
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
-from urllib.request import urlretrieve
 
+if not __package__:  # as a script in the clone, Python looks only in toy/
+    sys.path.insert(0, str(Path(__file__).parents[1]))
 import numpy as np
 from PIL import Image
+
+from model import setting
+from nanovicis.cli import from_flags, parse_flags, run_script
+from nanovicis.download import download
+from nanovicis.files import UserError, file_errors
 
 URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
 MD5 = {  # of the unpacked files, since Debian packs them anew
@@ -37,17 +41,24 @@ FOLDERS = [  # by label
 ]
 
 
+@dataclass(frozen=True)
+class Options:
+    source: Path | None = setting(None, "a folder that holds the four .gz files; by default they are downloaded, 30 MB")
+    out: Path = setting(Path("data/fashion"), "folder to write into")
+    train: int = setting(1000, "training photos a class, of 6,000", least=1)
+    val: int = setting(100, "test photos a class, of 1,000", least=1)
+
+
 def read_file(name: str, source: Path | None) -> bytes:
     """One of the four published files, checked and unpacked."""
-    origin = source.expanduser() / name if source else f"{URL}/{name}"
+    origin = source / name if source else f"{URL}/{name}"
+    way_on = "give --source a folder with the four .gz files"
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(origin if source else urlretrieve(str(origin), Path(scratch, name))[0])
-            contents = gzip.decompress(path.read_bytes())
+        contents = gzip.decompress(Path(origin).read_bytes() if source else download(str(origin), way_on))
     except (OSError, EOFError, zlib.error) as error:
-        raise OSError(f"cannot get {origin} ({error}): give --source a folder with the four .gz files.") from error
+        raise UserError(f"Cannot read {origin} ({error}): {way_on}.") from error
     if hashlib.md5(contents, usedforsecurity=False).hexdigest() != MD5[name]:
-        raise OSError(f"{origin} is not the published file: get it again.")
+        raise UserError(f"{origin} is not the published file: get it again.")
     return contents
 
 
@@ -59,33 +70,21 @@ def read_split(prefix: str, source: Path | None) -> tuple[np.ndarray, np.ndarray
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add = parser.add_argument
-    add("--source", type=Path, help="a folder that holds the four .gz files (default: download them, 30 MB)")
-    add("--out", type=Path, default="data/fashion", help="folder to write into (default: %(default)s)")
-    add("--train", type=int, default=1000, help="training photos a class, of 6,000 (default: %(default)s)")
-    add("--val", type=int, default=100, help="test photos a class, of 1,000 (default: %(default)s)")
-    args = parser.parse_args()
-    out = args.out.expanduser()
-    if min(args.train, args.val) < 1:
-        parser.error("--train and --val must be at least 1")
-    socket.setdefaulttimeout(60)
-    try:
-        photos = {}
-        for split, prefix, count in ("train", "train", args.train), ("val", "t10k", args.val):
-            pictures, labels = read_split(prefix, args.source)
-            for label, folder in enumerate(FOLDERS):
-                for number in np.flatnonzero(labels == label)[:count]:
-                    photos[out / split / folder / f"{prefix}-{number:05}.png"] = pictures[number]
-        if others := sorted(set(out.rglob("*.png")) - set(photos)):
-            raise OSError(f"{out} holds other pictures, such as {others[0]}: choose another --out.")
+    options = from_flags(Options, parse_flags(__doc__, Options))
+    out, photos = options.out, {}
+    for split, prefix, count in ("train", "train", options.train), ("val", "t10k", options.val):
+        pictures, labels = read_split(prefix, options.source)
+        for label, folder in enumerate(FOLDERS):
+            for number in np.flatnonzero(labels == label)[:count]:
+                photos[out / split / folder / f"{prefix}-{number:05}.png"] = pictures[number]
+    if others := sorted(set(out.rglob("*.png")) - set(photos)):
+        raise UserError(f"{out} holds other pictures, such as {others[0]}: choose another --out.")
+    with file_errors("write in", out):
         for path, picture in photos.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(picture).save(path)
-    except OSError as error:
-        sys.exit(f"Error: {error}")
     print(f"Wrote {len(photos)} photos to {out}")
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

@@ -31,6 +31,7 @@ def write_export(flags: dict[str, Any]) -> None:
     frozen = Frozen(config, Compute(torch.device("cpu")), checkpoint).state_dict()
     held: dict[str, Any]
     held = {role: "(in the checkpoint)" for role in ROLES if frozen[role]["layout"] and frozen[role]["weights"]}
+    prototypes = checkpoint.concept_prototypes
     contents = {
         "format": FORMAT,
         "kind": checkpoint.kind,
@@ -42,7 +43,7 @@ def write_export(flags: dict[str, Any]) -> None:
         "data": f"data/{checkpoint.dataset}",
         "tables": [Path(table).name if Path(table).is_absolute() else table for table in checkpoint.tables],
         "tree": checkpoint.tree,
-        "concepts": {key: x for key, x in checkpoint.concepts.items() if key != "examples"},  # those tell some labels
+        "concepts": {key: x for key, x in prototypes.items() if key != "examples"},  # those tell some labels
         "seen": replace(checkpoint.seen, thumbnails=0 * checkpoint.seen.thumbnails).state_dict(),
         "fingerprint": checkpoint.fingerprint,
     }
