@@ -8,7 +8,8 @@
 A run calls them in the order 3, 4, and then at each step 2, which calls 1. They use five classes of nanovicis/:
 
     Files   a listing of image files. An image is a number in this script: its row in that listing. `classes` gives
-            the rows of each class. A part of a listing, such as `of_split("val")`, keeps the rows' numbers.
+            the rows of each class. A part of a listing, such as `of_split("val")`, only has fewer rows in those:
+            arrays such as `digests` still span the whole listing.
     Tree    concepts over classes. "animal" has the `children` "cat" and "dog", which are its values; "dog" has "pug"
             and "husky". The `leaves` of a node are the classes at or below it.
     Frozen  the frozen `encoder` and `autoencoder`, with the `device` that they are on, and the run's `config`.
@@ -75,9 +76,9 @@ class AttributeEpisodes:
     TRIES = 30  # a table may allow no perfect draw, and then the last one serves
 
     def __init__(self, table: Attributes, hold_out: str = ""):
-        """No set agrees on just the attributes of `hold_out`. The `table` has sorted the pictures by their labels:
+        """`hold_out` may name a concept that no set shows. The `table` has sorted the pictures by their labels:
 
-        concept                         a tuple of attributes, such as (colour,)
+        concept                         the numbers of one to three attributes: on the toy, (3,) is colour
         table.concepts[concept]         its values: red, blue, and so on
         value.examples, value.queries   the pictures that have a value: for sets and targets, and for queries
         value.varying                   the attributes in which those examples differ, such as shape and size
@@ -91,7 +92,7 @@ class AttributeEpisodes:
         self.weights = [self.SHARES[length - 1] / lengths.count(length) for length in lengths]  # of each concept
         self.set_values, self.query_values = {}, {}  # by concept: the values that a set may have, and a query
         for concept, values in table.concepts.items():
-            # If all gold things are rings, a gold set might mean shape, so gold makes no sets. Some value always does.
+            # If all gold things are rings, a gold set might mean shape, so gold is left out. At least one value stays.
             self.set_values[concept] = table.unambiguous(values)
             self.query_values[concept] = [value for value in values if value.queries.rows]
 
@@ -234,7 +235,8 @@ class Batches:
     def __getitem__(self, step: int) -> Batch:
         config = self.config
         episodes, seeds = zip(*self.draw(step), strict=True)
-        # The large presets' patch tokens would fill a disk, so their context is pixels, which `losses_of` encodes.
+        # A context is cached tokens if `config.context_is_cached`. The large presets' would fill a disk, so theirs is
+        # pixels, which `losses_of` in train.py encodes.
         context = self.images.contexts([episode.context for episode in episodes])  # (B, N, T, D), or (B, N, 3, H, W)
         query = self.images.features([episode.queries for episode in episodes])  # (B, P, D)
         target = self.images.latents([episode.targets for episode in episodes])  # (B, P, C, H, W)
@@ -246,7 +248,7 @@ class Batches:
             noise[i].normal_(generator=generator)
             t[i].uniform_(generator=generator)
             keep[i] = torch.rand(config.pairs, generator=generator) >= CONDITION_DROPOUT
-            if config.feature_noise:  # Departure, on cached tokens: a few photos are then harder to learn by heart
+            if config.feature_noise:  # Departure, against learning photos by heart; `Config` refuses it for pixels
                 spread = config.feature_noise * self.images.deviation  # one number: how much features vary over photos
                 context[i] += spread * torch.randn(context[i].shape, generator=generator)
                 query[i] += spread * torch.randn(query[i].shape, generator=generator)
@@ -289,7 +291,7 @@ class Dataset:
     # `for_training` then parts them.
     train: Files
     held_out: Files
-    concepts: Tree | Values  # a tree over the classes, or attributes with their values
+    concepts: Tree | Values  # a tree over the classes; or attributes, as in {"colour": ["red", "blue"], ...}
     seen: TrainedOn  # a record of the photos that the model has learned from, in this run and in any before it
 
     @property
@@ -303,8 +305,9 @@ class Dataset:
             return TreeEpisodes(tree.without(hold_out), files.classes)
         # The toy's held-out pictures are too few to make every set, so they serve as queries alone.
         examples = self.train if self.is_toy else files
-        labels = label_rows(self.concepts, examples, files)  # (rows, attributes)
-        return AttributeEpisodes(Attributes(self.concepts, labels, examples.rows(), files.rows()), hold_out)
+        labels = label_rows(self.concepts, examples, files)  # the numbers of their values (rows, attributes)
+        table = Attributes(self.concepts, labels, examples=examples.rows(), queries=files.rows())
+        return AttributeEpisodes(table, hold_out)
 
 
 def read(source: Source, past: CheckpointData, split: str = "train") -> Dataset:
@@ -367,7 +370,7 @@ def for_training(dataset: Dataset, past: CheckpointData, cache: Cache, outputs: 
         files = files.of_classes(tree.classes)
     readable = cache.read(files, outputs)
     unique = without_copies(readable, dataset)
-    if past.is_resumed:  # it trains on the very photos that it began with
+    if past.is_resumed:  # the checkpoint lists its photos by digest, and any copy of one will do
         dataset = replace(dataset, train=resumed_files(readable.of_split("train"), past, dataset.source))
     else:
         refuse_overlapping_folders(unique)  # albums that share many photos are no classes
@@ -391,7 +394,7 @@ def all_but_a_fifth(files: Files, dataset: Dataset) -> Files:
 
     A source with its own split holds out no more. Nor can a fine-tune hold out what its model has already seen.
     """
-    may_hold_out = ~files.has_split & ~dataset.seen.covers(files)  # for each row
+    may_hold_out = ~files.has_split & ~dataset.seen.covers(files)  # by row: a table may give only some a split
     digests = files.item_digests()  # if a table has several photos of one product, they get one, and so stay together
     groups = files.classes.values() if isinstance(dataset.concepts, Tree) else [files.rows()]
     held_out: list[int] = []

@@ -7,15 +7,15 @@ python eval.py --predictions results.csv --hierarchy tree.json
     2. For each trial the model draws, and a judge, which is a classifier, labels the result (`drawn`).
     3. The metrics are plain functions of those labels (`photo_scores`, `episode_scores`).
 
-`run_trials` does step 2 for the model, and then for each control:
+`run_trials` does step 2 for the model, and then for each of these controls that suits the data:
 
     wrong context    the model gets a set of another concept. If it heeds its set, its accuracy falls.
     raw neighbours   the result is a real photo near the query, found with no model.
     copy the query   the result is the query. Its accuracy is the most that the judge allows, with no variety.
 
 Each score comes with a 95% interval, from a bootstrap over the trials. A sentence under the table, the `verdict`, says
-whether the model's accuracy beats that of the first two controls by more than those intervals. There is none with under
-five held-out photos to a class, since so few queries make the intervals too narrow. Start reading at `evaluate`.
+whether the model's first score beats the wrong context, and any raw neighbours, by more than those intervals. There is
+none with under five held-out photos to a class, which make the intervals too narrow. Start reading at `evaluate`.
 """
 
 import math
@@ -24,7 +24,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,7 +87,7 @@ class Scoring(Inference, Source):
             raise UserError("--noise would replace the whole set: lower it, or raise --set-size.")
 
     def results_each(self, tasks: int, presets_episodes: int) -> int:
-        """For each of so many tasks, or queries: --episodes, or else the preset's. Its 0 asks for 1,000 in all."""
+        """For each of so many tasks, or queries: --episodes, or else the preset's; if that is 0, 1,000 in all."""
         return max(2, round(self.episode_fraction * (self.episodes or presets_episodes or 1000 // tasks)))
 
 
@@ -116,6 +116,8 @@ def photo_scores(tree: Tree, results: Results) -> Scores:
     """Sec. 4.2.2. `results` has the judged classes for each task, which is a concept and the class of the query.
 
     A result is right if it has the query's value of the concept: under "animal", any dog is right for a pug.
+    `per_concept` is the accuracy with one vote for each concept. `per_instantiation` has one for each task: that is the
+    paper's name for it, and the way in which the authors' code counts.
 
     Diversity (Eq. 4) asks whether a broad set frees what a narrow one fixes. Under "animal" a pug should give many
     breeds, and under "dog" only pugs. So it is the breeds' entropy under "animal" / (that under "dog" + 1),
@@ -176,7 +178,8 @@ class AttributeBenchmark:
         self.class_size = len(images.rows) / self.class_count  # the queries in a class, on average
         self.samples = scoring.results_each(scoring.queries, config.eval_episodes)
         trial_size = self.samples * math.prod(config.latent_shape)
-        self.chunk = int(np.clip(16_000 // trial_size, 1, 10))  # trials at once: fewer if they take much memory
+        # Trials at once, within a rough bound on memory. They share a seed, so this must not depend on the machine.
+        self.chunk = int(np.clip(16_000 // trial_size, 1, 10))
         self.title = f"{len(images.rows)} held-out pictures, {scoring.queries} queries x {self.samples} samples"
 
     def trials(self, wrong_context: bool = False, outliers: int = 0) -> Iterator[Trial]:
@@ -230,7 +233,7 @@ class TreeBenchmark:
         self.chunk = 256 if images.frozen.retrieves else 16  # trials at once
 
         # Sets and queries are of those images, unless a flag names another folder, such as one of sketches (Tab. 1).
-        load = cache(partial(other_folder, dataset, tree, images))  # both flags may name one folder, which loads once
+        load = lru_cache(2)(partial(other_folder, dataset, tree, images))  # one folder for both flags loads once
         self.context = load(scoring.context_data) if scoring.context_data else self.images
         self.queries = load(scoring.query_data) if scoring.query_data else self.images
         self.sets = tree_sets(tree, self.context.classes)
@@ -246,7 +249,7 @@ class TreeBenchmark:
     def tasks_below(self, top: str | None) -> list[Task]:
         """Each class with each concept above it, if there are photos enough. On ImageNet the paper scores animals."""
         tree, queries = self.tree, self.queries
-        top = top or ("animal.n.01" if "animal.n.01" in tree.children else None)
+        top = top or ("animal.n.01" if "animal.n.01" in tree.children else None)  # WordNet's name for them
         if top and top not in tree.leaves:
             raise UserError(f"{top} is not in the tree: choose --subtree from {', '.join(tree.children)}.")
         # Where a query's class also supplies the set, or the photos that retrieval finds, it needs a second photo.

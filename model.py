@@ -6,7 +6,7 @@
                                                      noise --SiT, a flow (Eq. 3)--> target's latent
 
 A concept is a way in which images differ, such as colour or breed. A value of it, which the paper calls an
-instantiation, is red or pug. The set, or context, shows a concept in one of two ways, and a model is trained on one:
+instantiation, is red or pug. The set, or context, shows a concept in one of two ways, and a run here trains on one:
 its images agree (all are red, so it means colour), or they vary (a pug, a husky and a poodle mean breed).
 
 The target is a random image that shares only the query's value of the concept. The generator sees the query through
@@ -184,7 +184,7 @@ def project(query: Tensor, directions: Tensor) -> Tensor:
 
 
 def gram_schmidt(vectors: Tensor) -> Tensor:
-    """Departure: orthogonal unit vectors (B, K, D). Left free, four overlap in part, and learn more slowly."""
+    """Departure: orthogonal unit vectors (B, K, D). The paper's may overlap, and then learn more slowly."""
     done = vectors[:, :0]
     for vector in vectors.split(1, dim=1):
         new_part = vector - project(vector, done)
@@ -242,8 +242,8 @@ class SiT(nn.Module):
         output = F.pixel_shuffle(x.mT.unflatten(2, (self.side, self.side)), self.patch).float()
         if self.predict_target:  # Departure (Li and He, 2025): a narrow network need not carry the noise through
             # The velocity is the way to the target, divided by the time that is left. Near t = 1 that would blow errors
-            # up, so the divisor stops shrinking at CLAMP_TIME. A narrow network cannot make up for that, and its later
-            # velocities are too slow. So in sampling, nanovicis/fields.py keeps the last one from before that time.
+            # up, so the divisor stops shrinking at CLAMP_TIME. Sampling does not trust the network after that time:
+            # `make_field`, which sample.py wraps around `guided`, then goes on with the last velocity.
             return (output - latents) / (1 - t[:, None, None, None]).clamp(min=1 - CLAMP_TIME)
         return output
 

@@ -50,7 +50,8 @@ class Inference(Hardware):
     flow_steps: int | None = setting(None, "steps of the solver; fewer are faster; by default the preset's", least=1)
     two_step: bool | None = setting(None, "Adams-Bashforth's solver, which needs fewer steps; by default the preset's")
     pull: float | None = setting(None, "for retrieval: higher keeps nearer the query; by default the preset's", least=0)
-    # Only nanovicis/extras/authors_model.py reads this: unlike ours, their set learner is told the kind of set.
+    # The checkpoint that the authors publish is not of `L`, but has networks of its own, in extras/authors_model.py.
+    # Their set learner has an input for the kind of set, which this sets. Ours has none.
     commonality: bool | None = setting(None, "for the authors' model: read what a set shares, not how it varies")
 
 

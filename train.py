@@ -125,9 +125,11 @@ def run_training(run: Run, start: Checkpoint | None, flags: dict[str, Any], part
     done = resume(start, state, losses, config.steps)
     steps = range(done, config.steps)
     description = {"kind": parts.model.__name__, "preset": preset, **dataset.source.state_dict()}
-    began_with = provenance(run, start, None if dataset.is_toy else dataset.train, dataset.files)  # photos and flags
+    trained_on = None if dataset.is_toy else dataset.train  # the toy's split is fixed, so a resume needs no list of it
+    began_with = provenance(run, start, trained_on, dataset.files)  # lets a resume find its photos, and count new ones
     config_json = description | {"precision": frozen.compute.precision, "settings": asdict(config)}
-    on_rank0(lambda: ready_folder(run.out, model, done, bool(steps), config_json))  # moves outdated outputs aside
+    # Check the disk's room for the model, set aside any score that more steps will outdate, and write config.json.
+    on_rank0(lambda: ready_folder(run.out, model, done, bool(steps), config_json))
     log = Log(run.out / "log.csv", start.training.log if start and start.training else [], model, frozen)
     if start:
         sampler.concept_prototypes = {} if steps else start.concept_prototypes  # more steps would outdate them
