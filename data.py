@@ -82,6 +82,7 @@ class AttributeEpisodes:
         table.concepts[concept]         its values: red, blue, and so on
         value.examples, value.queries   the pictures that have a value: for sets and targets, and for queries
         value.varying                   the attributes in which those examples differ, such as shape and size
+            table.examples                  the rows of all the values' examples
         """
         self.table = table
         self.title = table.title
@@ -305,7 +306,8 @@ class Dataset:
             return TreeEpisodes(tree.without(hold_out), files.classes)
         # The toy's held-out pictures are too few to make every set, so they serve as queries alone.
         examples = self.train if self.is_toy else files
-        labels = label_rows(self.concepts, examples, files)  # the numbers of their values (rows, attributes)
+        # Here a picture's class is all of its attributes, as JSON. Decode those of both parts into (rows, attributes).
+        labels = label_rows(self.concepts, examples, files)
         table = Attributes(self.concepts, labels, examples=examples.rows(), queries=files.rows())
         return AttributeEpisodes(table, hold_out)
 
@@ -352,7 +354,9 @@ def choose_tree(
     if source.is_folder and not source.as_tree:
         from nanovicis.extras.hierarchies import refuse_splits
 
-        refuse_splits(files)  # set1/cat beside set2/cat may be two splits; --as-tree says that they are concepts
+        # Two folders with mostly the same subfolders, as set1/{cat,dog} and set2/{cat,dog}, are more often splits than
+        # concepts. They are refused, unless --as-tree says that they are concepts.
+        refuse_splits(files)
     return own_tree(classes).restrict(classes)
 
 
@@ -373,19 +377,22 @@ def for_training(dataset: Dataset, past: CheckpointData, cache: Cache, outputs: 
     if past.is_resumed:  # the checkpoint lists its photos by digest, and any copy of one will do
         dataset = replace(dataset, train=resumed_files(readable.of_split("train"), past, dataset.source))
     else:
-        refuse_overlapping_folders(unique)  # albums that share many photos are no classes
+        refuse_overlapping_folders(unique)  # if over a tenth of the photos lie in several, these are no classes
         train = all_but_a_fifth(unique.of_split("train"), dataset)
         dataset = trainable(replace(dataset, train=train), hold_out)  # dropping copies may have left a class too small
         if isinstance(dataset.concepts, Tree):
             print_left_out(train, dataset.concepts)
-    seen = dataset.seen.adding(dataset.train, hold_out)
+    seen = dataset.seen.adding(dataset.train, hold_out)  # it also notes a concept, if every run so far held that out
     held_out = seen.unseen(unique.of_split("val"))  # a val/ folder; or, with no split, the fifth that does not train
     return replace(dataset, files=readable, held_out=held_out, seen=seen)
 
 
 def without_copies(files: Files, dataset: Dataset) -> Files:
-    """Files with the same bytes count once. Two folders may share a photo, but a table that calls one copy red and
-    another blue is in error, and loses both."""
+    """Within a class, files with the same bytes count once.
+
+    A photo that lies in two classes of a tree stays in both. A table that calls one copy red and another blue is in
+    error, and loses both.
+    """
     return distinct(files) if isinstance(dataset.concepts, Tree) else undisputed(distinct(files))
 
 

@@ -13,6 +13,8 @@ python eval.py --predictions results.csv --hierarchy tree.json
     raw neighbours   the result is a real photo near the query, found with no model.
     copy the query   the result is the query. Its accuracy is the most that the judge allows, with no variety.
 
+The toy also has two harder tests: a set with one random picture in it, and a query that is moved by a pixel or two.
+
 Each score comes with a 95% interval, from a bootstrap over the trials. A sentence under the table, the `verdict`, says
 whether the model's first score beats the wrong context, and any raw neighbours, by more than those intervals. There is
 none with under five held-out photos to a class, which make the intervals too narrow. Start reading at `evaluate`.
@@ -174,7 +176,8 @@ class AttributeBenchmark:
         self.scoring = scoring
         self.images = self.context = self.queries = images  # in a `TreeBenchmark` these three may differ
         self.labels = self.table.labels  # the true ones, of each row
-        self.class_count = max(map(len, self.table.values.values()))  # the values of the attribute that has most
+        # A table has no classes. The attribute with the most values stands in, as it leaves the fewest images to each.
+        self.class_count = max(map(len, self.table.values.values()))
         self.class_size = len(images.rows) / self.class_count  # the queries in a class, on average
         self.samples = scoring.results_each(scoring.queries, config.eval_episodes)
         trial_size = self.samples * math.prod(config.latent_shape)
@@ -390,7 +393,7 @@ def excluded(benchmark: Benchmark, chunk: list[Trial]) -> list[list[int]]:
 
 
 def nearest_neighbours(benchmark: Benchmark) -> Labeller:
-    """A control with no model: one of the photos nearest to the query by feature, of 20, or of half a small class."""
+    """A control with no model: a random one of the query's 20 nearest photos, by feature. Small classes get fewer."""
     index = Index(benchmark.images, benchmark.images.features)
     count = min(20, max(1, len(benchmark.images.rows) // benchmark.class_count // 2))
 
@@ -491,8 +494,9 @@ def hold_out_title(dataset: Dataset, hold_out: str) -> str:
 def make_judge(dataset: Dataset, held_out: Images, scoring: Scoring) -> Judge:
     """The toy's compares a picture with every clean one, and ImageNet's is a published classifier.
 
-    For other data, `fitted_judge` fits one on the dataset's photos less those `held_out`. Only if there are no others,
-    as when --data is a folder of new photos, does it take the held-out ones, and say that it `has_seen_queries`.
+    For other data, `fitted_judge` fits a small CNN to their classes, or to each attribute. Pictures of over 64 px get a
+    linear probe instead, on the features of the model's own frozen encoder. It learns from the dataset's photos less
+    those `held_out`. If there are no others, it takes the held-out ones, and says that it `has_seen_queries`.
     """
     concepts = dataset.concepts
     if dataset.is_toy:

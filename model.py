@@ -46,7 +46,7 @@ class Sizes:
     """What shapes the networks. The defaults are the paper's, and a field added here is a flag of train.py."""
 
     feature_dim: int = setting(1024, "width of the encoder's tokens", flag=False)
-    latent_channels: int = setting(4, "channels of a latent, where the autoencoder leaves them free", least=1)
+    latent_channels: int = setting(4, "channels of a latent; a published VAE has its own number", least=1)
     latent_size: int = setting(32, "side of a latent", flag=False)
     set_width: int = setting(1024, "width of the set learner", least=1)
     set_depth: int = setting(24, "blocks of the set learner", least=1)
@@ -242,8 +242,8 @@ class SiT(nn.Module):
         output = F.pixel_shuffle(x.mT.unflatten(2, (self.side, self.side)), self.patch).float()
         if self.predict_target:  # Departure (Li and He, 2025): a narrow network need not carry the noise through
             # The velocity is the way to the target, divided by the time that is left. Near t = 1 that would blow errors
-            # up, so the divisor stops shrinking at CLAMP_TIME. Sampling does not trust the network after that time:
-            # `make_field`, which sample.py wraps around `guided`, then goes on with the last velocity.
+            # up, so the divisor stops shrinking at CLAMP_TIME. Later times train by the same loss, but what fits there
+            # is no longer the clean target. So from then on, sampling keeps its last velocity (nanovicis/fields.py).
             return (output - latents) / (1 - t[:, None, None, None]).clamp(min=1 - CLAMP_TIME)
         return output
 

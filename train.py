@@ -9,7 +9,7 @@ From Python, `train(dataset="toy", steps=300)` takes the same flags and returns 
 
 A preset (nanovicis/presets.py) chooses the sizes and the frozen networks. `retrieval`, the default for your own photos,
 trains the same networks by the same loss, but draws nothing: its autoencoder is a PCA of the photos' features, and
-the real photo that best matches a generated latent is shown.
+the real photo that best matches a generated latent is shown. docs/method.md lists each preset's departures.
 """
 
 import random
@@ -329,7 +329,7 @@ def lacks_labels(dataset: Dataset) -> bool:
 def defaults(preset: str, dataset: str) -> Config:
     """The preset, as it suits a dataset."""
     config = PRESETS.get(preset, RELEASED)  # a fine-tune of the authors' published model has none of our presets
-    if dataset == "table":
+    if dataset == "table":  # attributes such as colour gain by more departures: --layers, --centre and --contrastive
         return FOR_TABLES.get(preset, config)
     if dataset == "toy":  # the factor is 1, unless you have added attributes to the toy, which take longer to learn
         steps, fit_steps = round(STEPS_FACTOR * config.steps), round(STEPS_FACTOR * config.fit_steps)
