@@ -82,7 +82,7 @@ class AttributeEpisodes:
         table.concepts[concept]         its values: red, blue, and so on
         value.examples, value.queries   the pictures that have a value: for sets and targets, and for queries
         value.varying                   the attributes in which those examples differ, such as shape and size
-            table.examples                  the rows of all the values' examples
+        table.examples                  the rows of all the values' examples
         """
         self.table = table
         self.title = table.title
@@ -93,7 +93,8 @@ class AttributeEpisodes:
         self.weights = [self.SHARES[length - 1] / lengths.count(length) for length in lengths]  # of each concept
         self.set_values, self.query_values = {}, {}  # by concept: the values that a set may have, and a query
         for concept, values in table.concepts.items():
-            # If all gold things are rings, a gold set might mean shape, so gold is left out. At least one value stays.
+            # If all gold things are the same ring, a gold set cannot show that it means colour, so gold is left out.
+            # At least one value always stays.
             self.set_values[concept] = table.unambiguous(values)
             self.query_values[concept] = [value for value in values if value.queries.rows]
 
@@ -249,7 +250,7 @@ class Batches:
             noise[i].normal_(generator=generator)
             t[i].uniform_(generator=generator)
             keep[i] = torch.rand(config.pairs, generator=generator) >= CONDITION_DROPOUT
-            if config.feature_noise:  # Departure, against learning photos by heart; `Config` refuses it for pixels
+            if config.feature_noise:  # Departure, against learning photos by heart; it needs a cached context
                 spread = config.feature_noise * self.images.deviation  # one number: how much features vary over photos
                 context[i] += spread * torch.randn(context[i].shape, generator=generator)
                 query[i] += spread * torch.randn(query[i].shape, generator=generator)
@@ -377,7 +378,7 @@ def for_training(dataset: Dataset, past: CheckpointData, cache: Cache, outputs: 
     if past.is_resumed:  # the checkpoint lists its photos by digest, and any copy of one will do
         dataset = replace(dataset, train=resumed_files(readable.of_split("train"), past, dataset.source))
     else:
-        refuse_overlapping_folders(unique)  # if over a tenth of the photos lie in several, these are no classes
+        refuse_overlapping_folders(unique)  # if many photos lie in several, over about a tenth, these are no classes
         train = all_but_a_fifth(unique.of_split("train"), dataset)
         dataset = trainable(replace(dataset, train=train), hold_out)  # dropping copies may have left a class too small
         if isinstance(dataset.concepts, Tree):
@@ -452,7 +453,7 @@ def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
     if seen.incomplete and not is_val_folder:  # as the authors' model, it has no record of its training photos
         from nanovicis.extras.hierarchies import refuse_training_photos
 
-        refuse_training_photos(files, seen)  # so a folder called train/ is refused: those may be the very ones
+        refuse_training_photos(files, seen)  # refuses that model a --data with only a train/ in it
     # Get the digests. All of a val/ will be scored, so it is encoded in that same reading. Any other folder is mostly
     # training photos, so `Images` encodes what is left of it at the end.
     files = cache.read(files, cache.outputs(frozen, latents=False) if is_val_folder else [])
@@ -468,6 +469,6 @@ def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
         from nanovicis.extras.bursts import without_bursts
 
         # A camera's burst is many photos of one moment. One is no fair test of a model that has learned another.
-        # ImageNet's val/ is scored whole, as in the paper.
+        # ImageNet's val/ keeps any that it has, as in the paper.
         files = without_bursts(files, dataset.files, seen, frozen, cache)
     return Images(files, frozen, cache)

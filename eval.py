@@ -2,23 +2,25 @@
 
 python eval.py --ckpt runs/toy/ckpt.pt
 python eval.py --predictions results.csv --hierarchy tree.json
-
-    1. A benchmark makes trials: a context that shows a concept, and a query that the model has never seen.
-    2. For each trial the model draws, and a judge, which is a classifier, labels the result (`drawn`).
-    3. The metrics are plain functions of those labels (`photo_scores`, `episode_scores`).
-
-`run_trials` does step 2 for the model, and then for each of these controls that suits the data:
-
-    wrong context    the model gets a set of another concept. If it heeds its set, its accuracy falls.
-    raw neighbours   the result is a real photo near the query, found with no model.
-    copy the query   the result is the query. Its accuracy is the most that the judge allows, with no variety.
-
-The toy also has two harder tests: a set with one random picture in it, and a query that is moved by a pixel or two.
-
-Each score comes with a 95% interval, from a bootstrap over the trials. A sentence under the table, the `verdict`, says
-whether the model's first score beats the wrong context, and any raw neighbours, by more than those intervals. There is
-none with under five held-out photos to a class, which make the intervals too narrow. Start reading at `evaluate`.
 """
+
+# How a result becomes a score. Start reading at `evaluate`.
+#
+#     1. A benchmark makes trials: a context that shows a concept, and a query that the model has never seen.
+#     2. For each trial the model draws, and a judge, which is a classifier, labels the result (`drawn`).
+#     3. The metrics are plain functions of those labels (`photo_scores`, `episode_scores`).
+#
+# `run_trials` does step 2 for the model, and then for each of these controls that suits the data:
+#
+#     wrong context    the model gets a set of another concept. If it heeds its set, its accuracy falls.
+#     raw neighbours   the result is a real photo near the query, found with no model.
+#     copy the query   the result is the query. It has no variety, and shows how well the judge reads real photos.
+#
+# The toy also has two harder tests: a set with one random picture in it, and a query that is moved by a pixel or two.
+#
+# Given ten trials a task, a score has a 95% interval, from a bootstrap over them. A sentence under the table, the
+# `verdict`, says whether the model's first score beats the wrong context, and any raw neighbours, by more than their
+# intervals. With no intervals, or with under five held-out photos to a class, it says that it cannot tell.
 
 import math
 import random
@@ -176,7 +178,7 @@ class AttributeBenchmark:
         self.scoring = scoring
         self.images = self.context = self.queries = images  # in a `TreeBenchmark` these three may differ
         self.labels = self.table.labels  # the true ones, of each row
-        # A table has no classes. The attribute with the most values stands in, as it leaves the fewest images to each.
+        # Here the values of one attribute count as classes: that with the most, as it leaves the fewest images to each.
         self.class_count = max(map(len, self.table.values.values()))
         self.class_size = len(images.rows) / self.class_count  # the queries in a class, on average
         self.samples = scoring.results_each(scoring.queries, config.eval_episodes)
@@ -496,7 +498,7 @@ def make_judge(dataset: Dataset, held_out: Images, scoring: Scoring) -> Judge:
 
     For other data, `fitted_judge` fits a small CNN to their classes, or to each attribute. Pictures of over 64 px get a
     linear probe instead, on the features of the model's own frozen encoder. It learns from the dataset's photos less
-    those `held_out`. If there are no others, it takes the held-out ones, and says that it `has_seen_queries`.
+    those `held_out`. If those lack a class, it takes the held-out ones, and says that it `has_seen_queries`.
     """
     concepts = dataset.concepts
     if dataset.is_toy:

@@ -14,11 +14,11 @@ just K numbers, so the loss falls only if the directions pick out what the two s
 In the paper, that one flow loss trains the set learner, the query map and the generator. Two other networks are frozen:
 
     encoder      a ViT. It turns an image into a CLS token, which we call its feature, and a token for each patch.
-                 The set learner reads the patch tokens; in the smallest presets, just the feature.
+                 The set learner reads the patch tokens; in `toy`, `animals` and `retrieval`, just the feature.
     autoencoder  It turns an image into a latent, and a generated latent back into an image.
 
-Start reading at `VICIS.forward`, at the end. Code that is marked "Departure" is off in the paper's preset, `L`. It
-helps the small presets to learn on a laptop.
+Start reading at `VICIS.forward`, at the end. Code that is marked "Departure" is off in the paper's preset, `L`, unless
+you ask for it. Most of it helps the small presets to learn on a laptop.
 
 Shapes: B sets (or pictures), N context images, P query-target pairs a set, K directions, T tokens, D the width of the
 layer at hand, and C, H, W the channels and sides of an image.

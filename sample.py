@@ -80,7 +80,7 @@ class Sampler:
     model: Any  # a VICIS, or an experiment's model
     frozen: Frozen
     cache: Cache
-    concept_prototypes: Prototypes = field(default_factory=dict)  # each training concept's mean directions
+    concept_prototypes: Prototypes = field(default_factory=dict)  # the space of each training concept
 
     def __post_init__(self) -> None:
         self.config = self.frozen.config
@@ -169,7 +169,7 @@ class Sampler:
         return self.coordinates_from_features(directions, self.features(pictures_in(pictures)))[0].numpy()
 
     def concept(self, context: Context | Prompt) -> Naming | None:
-        """The training concepts, sorted by how near the context is to each. None if the run has not finished."""
+        """The training concepts, sorted by how near the context is to each. None without their prototypes."""
         if not self.concept_prototypes:
             return None
         tokens = context.tokens if isinstance(context, Prompt) else self.tokens(context)
@@ -256,7 +256,7 @@ class Sampler:
 
             cosine(the photo's latent, the generated latent) - pull * likeness * distance(the photo, the query)
 
-        The first term does most of the work. The second helps with classes that the flow never trained on, and so
+        The first term is the flow's answer. The second helps with classes that the flow never trained on, and so
         cannot generate. Its distance is between coordinates (Eq. 1), which mislead if the query is like no image of the
         set. So `likeness` then turns it down: that is the highest cosine between the query's feature and one of theirs.
 

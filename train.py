@@ -7,9 +7,9 @@ torchrun --nproc_per_node=8 train.py --dataset imagenet
 From Python, `train(dataset="toy", steps=300)` takes the same flags and returns a Sampler.
 `run_training` is the whole run: data, model, loop, finish. What it calls follows, beginning with `train_step`.
 
-A preset (nanovicis/presets.py) chooses the sizes and the frozen networks. `retrieval`, the default for your own photos,
-trains the same networks by the same loss, but draws nothing: its autoencoder is a PCA of the photos' features, and
-the real photo that best matches a generated latent is shown. docs/method.md lists each preset's departures.
+A preset (nanovicis/presets.py) chooses the sizes and the frozen networks, and docs/method.md lists its departures from
+the paper. `retrieval`, the default for your own photos, trains the same networks, but draws nothing: its autoencoder is
+a PCA of the photos' features, and the real photo that best matches a generated latent is shown.
 """
 
 import random
@@ -420,7 +420,7 @@ def preview(sampler: Sampler, batches: Batches, held_out: Batches | None, run: R
 
 
 def name_concepts(sampler: Sampler, batches: Batches, held_out: Batches | None) -> bool:
-    """Record each concept's mean directions, by which sample.py tells a user what their set seems to show.
+    """Record the space that each concept's directions span, by which sample.py tells users what their set shows.
 
     Returns False if it did nothing: a finished run has them already, and an experiment may have no directions or names.
     """
