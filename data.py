@@ -82,6 +82,7 @@ class AttributeEpisodes:
         table.concepts[concept]         its values: red, blue, and so on
         value.examples, value.queries   the pictures that have a value: for sets and targets, and for queries
         value.varying                   the attributes in which those examples differ, such as shape and size
+        table.values                    each attribute's name, with the names of its values
         table.examples                  the rows of all the values' examples
         """
         self.table = table
@@ -307,7 +308,8 @@ class Dataset:
             return TreeEpisodes(tree.without(hold_out), files.classes)
         # The toy's held-out pictures are too few to make every set, so they serve as queries alone.
         examples = self.train if self.is_toy else files
-        # Here a picture's class is all of its attributes, as JSON. Decode those of both parts into (rows, attributes).
+        # The toy and a table have no class folders. They name a picture's class by its attributes, written as JSON.
+        # `labels[row, attribute]` is the number of its value; or UNKNOWN, as for any row not in `examples` or `files`.
         labels = label_rows(self.concepts, examples, files)
         table = Attributes(self.concepts, labels, examples=examples.rows(), queries=files.rows())
         return AttributeEpisodes(table, hold_out)
@@ -378,12 +380,13 @@ def for_training(dataset: Dataset, past: CheckpointData, cache: Cache, outputs: 
     if past.is_resumed:  # the checkpoint lists its photos by digest, and any copy of one will do
         dataset = replace(dataset, train=resumed_files(readable.of_split("train"), past, dataset.source))
     else:
-        refuse_overlapping_folders(unique)  # if many photos lie in several, over about a tenth, these are no classes
+        refuse_overlapping_folders(unique)  # folders that share over about a tenth of the photos are no classes
         train = all_but_a_fifth(unique.of_split("train"), dataset)
         dataset = trainable(replace(dataset, train=train), hold_out)  # dropping copies may have left a class too small
         if isinstance(dataset.concepts, Tree):
             print_left_out(train, dataset.concepts)
-    seen = dataset.seen.adding(dataset.train, hold_out)  # it also notes a concept, if every run so far held that out
+    # `seen` also keeps the concept of --hold-out, so that a score can tell whether the model has truly never met it.
+    seen = dataset.seen.adding(dataset.train, hold_out)
     held_out = seen.unseen(unique.of_split("val"))  # a val/ folder; or, with no split, the fifth that does not train
     return replace(dataset, files=readable, held_out=held_out, seen=seen)
 
@@ -450,10 +453,12 @@ def for_scoring(dataset: Dataset, frozen: Frozen, cache: Cache) -> Images:
         return images.only(dataset.held_out)  # the queries; its sets are of training pictures, see `Dataset.episodes`
     files, seen = dataset.held_out, dataset.seen
     is_val_folder = files.has_split.any()
-    if seen.incomplete and not is_val_folder:  # as the authors' model, it has no record of its training photos
+    if seen.incomplete and not is_val_folder:
         from nanovicis.extras.hierarchies import refuse_training_photos
 
-        refuse_training_photos(files, seen)  # refuses that model a --data with only a train/ in it
+        # The authors' model has no record of its training photos. A folder with a train/ and no val/ counts as having
+        # no split, so all of it would be scored, though it may be those very photos.
+        refuse_training_photos(files, seen)
     # Get the digests. All of a val/ will be scored, so it is encoded in that same reading. Any other folder is mostly
     # training photos, so `Images` encodes what is left of it at the end.
     files = cache.read(files, cache.outputs(frozen, latents=False) if is_val_folder else [])

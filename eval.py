@@ -178,7 +178,8 @@ class AttributeBenchmark:
         self.scoring = scoring
         self.images = self.context = self.queries = images  # in a `TreeBenchmark` these three may differ
         self.labels = self.table.labels  # the true ones, of each row
-        # Here the values of one attribute count as classes: that with the most, as it leaves the fewest images to each.
+        # The verdict and the raw neighbours need a rough size of a class. One estimate serves all concepts: the images
+        # that share a value of the attribute which has most values.
         self.class_count = max(map(len, self.table.values.values()))
         self.class_size = len(images.rows) / self.class_count  # the queries in a class, on average
         self.samples = scoring.results_each(scoring.queries, config.eval_episodes)
@@ -377,7 +378,7 @@ def prompt_of(benchmark: Benchmark, chunk: list[Trial]) -> Prompt:
 def retrieved(sampler: Sampler, benchmark: Benchmark, samples: int, chunk: list[Trial]) -> np.ndarray:
     """Departure: in the place of `drawn`, each latent finds a held-out photo, and the result is that photo's label.
 
-    `Sampler.with_gallery_images` has the rule for finding it.
+    `Sampler.with_gallery_images` has the rule for finding it. To score the flow alone, pass --pull 0.
     """
     prompt = prompt_of(benchmark, chunk)
     latents = torch.cat(list(sampler.latents([prompt], samples, benchmark.scoring.guidance, chunk[0].seed)))

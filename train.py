@@ -318,7 +318,11 @@ def encode_and_split(
 
 
 def lacks_labels(dataset: Dataset) -> bool:
-    """True of --dataset photos, and of a folder whose subfolders are too few or too flat to make two concepts."""
+    """True of --dataset photos, and of a folder whose subfolders are too few or too flat to make two concepts.
+
+    Plain cat/ and dog/ are one concept, so a set would have nothing to choose. `guess_labels` keeps such folders' names
+    as the attribute "kind", or else clusters the features, and reads a second attribute, "colour", off the pixels.
+    """
     if not (dataset.source.is_folder or dataset.source.dataset == "photos"):
         return False
     from nanovicis.extras.labels import needs_labels
