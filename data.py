@@ -33,7 +33,7 @@ import torch
 from torch import Tensor
 
 from model import Batch
-from nanovicis.datasets.attributes import Attributes, Concept, Values, label_rows
+from nanovicis.datasets.attributes import AGREES_ON, Attributes, Concept, Values, label_rows
 from nanovicis.datasets.concept_tree import Tree, from_folders
 from nanovicis.datasets.duplicates import (
     TrainedOn,
@@ -71,7 +71,7 @@ class Episode(NamedTuple):
 class AttributeEpisodes:
     """Sec. 4.1. A set agrees on one to three attributes: all red means colour. A query and its target agree on them."""
 
-    RELATION = "agrees on"  # for messages: "a set that agrees on colour"
+    RELATION = AGREES_ON  # for messages: "a set that agrees on colour"
     SHARES = 0.4, 0.4, 0.2  # of the sets that agree on one, two and three attributes
     TRIES = 30  # a table may allow no perfect draw, and then the last one serves
 

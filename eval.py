@@ -28,7 +28,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -233,15 +233,16 @@ class TreeBenchmark:
         config = images.frozen.config
         self.scoring = scoring
         self.tree = tree = dataset.concepts if of_hold_out else dataset.concepts.without(config.hold_out)
-        self.images = images.only(images.files.of_classes(tree.classes))
+        self.images = images.only(images.files.of_classes(tree.classes))  # another class could only count as wrong
         self.labels = images.files.labels()  # the true class of each row
         self.class_count = len(self.images.classes)
         self.chunk = 256 if images.frozen.retrieves else 16  # trials at once
 
         # Sets and queries are of those images, unless a flag names another folder, such as one of sketches (Tab. 1).
-        load = lru_cache(2)(partial(other_folder, dataset, tree, images))  # one folder for both flags loads once
-        self.context = load(scoring.context_data) if scoring.context_data else self.images
-        self.queries = load(scoring.query_data) if scoring.query_data else self.images
+        folders = dict.fromkeys([scoring.context_data, scoring.query_data])  # both may name the same one
+        others: dict[Path | None, Images] = {x: other_folder(dataset, tree, images, x) for x in folders if x}
+        self.context = others.get(scoring.context_data, self.images)
+        self.queries = others.get(scoring.query_data, self.images)
         self.sets = tree_sets(tree, self.context.classes)
         # A set can show a concept only if it has photos of two of its children.
         self.concepts = [concept for concept in tree.children if len(self.sets.tree.children.get(concept, ())) > 1]
@@ -391,7 +392,10 @@ def retrieved(sampler: Sampler, benchmark: Benchmark, samples: int, chunk: list[
 
 
 def excluded(benchmark: Benchmark, chunk: list[Trial]) -> list[list[int]]:
-    """For each trial, the rows that a search may not return: the query itself, if it is among the photos searched."""
+    """For each trial, the rows that a search may not return: the query itself, if it is among the photos searched.
+
+    Excluding its set too could leave a small class with no right answer.
+    """
     return [[trial.query] if benchmark.queries is benchmark.images else [] for trial in chunk]
 
 

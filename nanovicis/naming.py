@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanovicis.datasets.attributes import AGREES_ON
 from nanovicis.datasets.feature_cache import Images
 from nanovicis.distributed import map_chunks
 from nanovicis.presets import Config
@@ -65,9 +66,12 @@ def concept_prototypes(space: ConceptSpace, batches: Sets, held_out: Sets | None
     config, concepts, relation = batches.config, batches.episodes.concepts, batches.episodes.RELATION
     count = min(MOST_SETS, 1 + config.steps * config.sets // (20 * len(concepts)))  # a short run waits little for this
 
+    def projector(source: Sets, context: list[int]) -> Tensor:
+        return projectors(space.directions_from_tokens(source.images.tokens([context])))[0]
+
     def read(source: Sets, concept: Any, seed: int) -> Tensor:
         context = source.episodes.context(random.Random(seed), concept, min(3 + seed % 3, config.max_set_size))
-        return projectors(space.directions_from_tokens(source.images.tokens([context])))[0]
+        return projector(source, context)
 
     def summary(concept: Any) -> tuple[Tensor, Tensor]:
         sets = torch.stack([read(batches, concept, seed) for seed in range(count)])
@@ -78,9 +82,8 @@ def concept_prototypes(space: ConceptSpace, batches: Sets, held_out: Sets | None
         """The digests of a set that the model reads as this concept, then a query. One that agrees is tight."""
 
         def merit(rows: list[int]) -> tuple[bool, int, float]:
-            projector = projectors(space.directions_from_tokens(batches.images.tokens([rows])))[0]
-            spread = float(batches.images.features(rows).var(0).sum()) if relation == "agrees on" else 0
-            return concepts[(means @ projector).argmax()] == concept, len(set(rows)), -spread
+            spread = float(batches.images.features(rows).var(0).sum()) if relation == AGREES_ON else 0
+            return concepts[(means @ projector(batches, rows)).argmax()] == concept, len(set(rows)), -spread
 
         other, *sets = (batches.episodes.context(random.Random(seed), concept, 4) for seed in range(1 + min(count, 12)))
         return torch.from_numpy(batches.images.files.digests[[*max(sets, key=merit), other[0]]])

@@ -20,6 +20,7 @@ from nanovicis.files import UserError
 Concept = tuple[int, ...]  # attributes, by their places
 Values = dict[str, list[str]]  # attribute -> its values
 UNKNOWN = -1
+AGREES_ON = "agrees on"  # how a set shows such a concept; a checkpoint keeps these words
 MOST_COMBINATIONS = 60  # of one size; with more attributes than that allows, concepts are smaller
 
 

@@ -40,7 +40,7 @@ def undisputed(files: Files) -> Files:
 
 
 def in_several_classes(files: Files) -> np.ndarray:
-    """The rows of such pictures, among `distinct` ones."""
+    """The rows of the pictures that are in more than one class, among `distinct` ones."""
     rows = files.rows()
     _, places, counts = np.unique((files.keys + files.splits)[rows], return_inverse=True, return_counts=True)
     return rows[counts[places] > 1]

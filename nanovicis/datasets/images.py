@@ -164,9 +164,13 @@ def to_pil(pictures: Tensor) -> list[Image.Image]:
     return [Image.fromarray(picture) for picture in pictures.permute(0, 2, 3, 1).cpu().numpy()]
 
 
+def encoded(picture: Image.Image, file_format: str, **options: object) -> bytes:
+    picture.save(contents := io.BytesIO(), file_format, **options)
+    return contents.getvalue()
+
+
 def save_picture(picture: Image.Image, path: Path, kind: str = "figure") -> None:
-    picture.save(contents := io.BytesIO(), "PNG")
-    write_output(path, contents.getvalue(), kind)
+    write_output(path, encoded(picture, "PNG"), kind)
 
 
 def drawable(text: str) -> str:

@@ -19,11 +19,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from nanovicis.datasets.attributes import AGREES_ON
 from nanovicis.datasets.folders import list_images
+from nanovicis.datasets.images import encoded
 from nanovicis.datasets.listing import Files
 from nanovicis.distributed import print0
 from nanovicis.extras.page_model import Answerer, Model, Pairs
-from nanovicis.extras.page_pictures import Library, encoded, picture_id, shown_name
+from nanovicis.extras.page_pictures import Library, picture_id, shown_name
 from nanovicis.extras.retrieval import Gallery
 from nanovicis.files import UserError
 
@@ -168,7 +170,7 @@ def serve(
         "pictures": [(picture_id(files.digests[row]), shown_name(files, row)) for row in files.rows()],
         "complaint": complaint,
         "examples": examples_among(model, library),
-        "agrees": model.concept_prototypes.get("relation") == "agrees on",
+        "agrees": model.concept_prototypes.get("relation") == AGREES_ON,
         "mostPairs": 1 if answerer.gallery else 2,
         "savesIn": str(out) if answerer.is_slow else "",  # a slow model also waits for the button
         "seed": seed,

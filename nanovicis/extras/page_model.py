@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from nanovicis.datasets.feature_cache import Cache
-from nanovicis.datasets.images import save_picture, thumbnail, to_pil
+from nanovicis.datasets.images import encoded, save_picture, thumbnail, to_pil
 from nanovicis.decoder import Decoder, Prompt
-from nanovicis.extras.page_pictures import Library, encoded, picture_id, shown_name
+from nanovicis.extras.page_pictures import Library, picture_id, shown_name
 from nanovicis.extras.retrieval import Gallery
 from nanovicis.files import UserError, free_name
 from nanovicis.naming import Naming, Prototypes

@@ -1,6 +1,5 @@
 """The pictures that the page can show: a folder's, and those that were dropped on it. Each is known by its digest."""
 
-import io
 import os
 import threading
 from collections import defaultdict
@@ -12,7 +11,7 @@ from typing import SupportsInt
 from PIL import Image
 
 from nanovicis.datasets.feature_cache import file_digest
-from nanovicis.datasets.images import image_bytes, is_large, open_image
+from nanovicis.datasets.images import encoded, image_bytes, is_large, open_image
 from nanovicis.datasets.listing import Files
 from nanovicis.files import UserError, atomic_write
 
@@ -22,11 +21,6 @@ DROPPED_BYTES = 512e6  # beyond this, the files that were dropped first are forg
 
 def picture_id(digest: SupportsInt) -> str:
     return f"{int(digest) % 2**64:016x}"
-
-
-def encoded(picture: Image.Image, kind: str, **options: object) -> bytes:
-    picture.save(contents := io.BytesIO(), kind, **options)
-    return contents.getvalue()
 
 
 class Library:

@@ -213,10 +213,15 @@ def used_splits(entries: list[Row]) -> dict[str | None, str | None]:
     return {"train" if splits else None: None}
 
 
+def fewest_pictures(rows: int, is_named: bool = False) -> int:
+    """That a value needs in a table of so many rows, not to be rare."""
+    return min(max(FEWEST_IF_NAMED, rows // 500) if is_named else max(FEWEST, rows // 200), ENOUGH)
+
+
 def item_column(entries: list[Row], columns: Iterable[str], attributes: list[str]) -> str:
     """One that is no attribute, and whose values repeat. Either they are mostly rare; or they are many, and the rows of
     one nearly always agree in the attributes. Of several, it is that in which most values repeat."""
-    rare, repeats = min(max(FEWEST, len(entries) // 200), ENOUGH), {}
+    rare, repeats = fewest_pictures(len(entries)), {}
     for name in sorted(set(columns) - set(attributes)):
         rows = [(plain(x.cells[name]), *map(x.cells.get, attributes)) for x in entries if name in x.cells]
         counts = Counter(row[0] for row in rows)
@@ -236,7 +241,7 @@ def read_table(source: Source, concepts: dict[str, list[str]]) -> tuple[Files, V
     leave_out([entry.path for entry in entries if entry.split not in used], "picture(s) of another split, or of none")
     entries = [entry for entry in entries if entry.split in used]
 
-    fewest = min(max(FEWEST_IF_NAMED, len(entries) // 500) if asked else max(FEWEST, len(entries) // 200), ENOUGH)
+    fewest = fewest_pictures(len(entries), is_named=bool(asked))
     usable = {name: {plain(value): value for value in values} for name, values in known.items()}
     for name, heading in [] if known else sorted(headings.items()):
         spellings = Counter(entry.cells[name] for entry in entries if name in entry.cells)
